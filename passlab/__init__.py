@@ -1,0 +1,76 @@
+"""Write graph optimization passes for ONNX models, check them, run the result and compare speeds.
+
+Names are imported on first use, so that importing passlab costs next to nothing.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from passlab import datasets as datasets
+    from passlab import passes as passes
+    from passlab.core.errors import PasslabError as PasslabError
+    from passlab.core.errors import VerificationError as VerificationError
+    from passlab.devices.compiling import compile as compile
+    from passlab.devices.program import Program as Program
+    from passlab.experiments.comparison import Comparison as Comparison
+    from passlab.experiments.comparison import compare as compare
+    from passlab.graph.model import Model as Model
+    from passlab.graph.model import load as load
+    from passlab.graph.model import save as save
+    from passlab.passes import pipelines as pipelines
+    from passlab.passes.pipelines import optimize as optimize
+    from passlab.planner.stages import stages as stages
+    from passlab.rewrite.config import PassConfig as PassConfig
+    from passlab.rewrite.driver import RuleSet as RuleSet
+    from passlab.rewrite.manager import Manager as Manager
+    from passlab.rewrite.observers import Observer as Observer
+    from passlab.rewrite.passes import Pass as Pass
+    from passlab.rewrite.passes import graph_pass as graph_pass
+    from passlab.rewrite.rules import Rule as Rule
+    from passlab.rewrite.rules import rule as rule
+    from passlab.rewrite.run import Run as Run
+    from passlab.rewrite.terms import any_of as any_of
+    from passlab.rewrite.terms import const as const
+    from passlab.rewrite.terms import op as op
+    from passlab.rewrite.terms import optional as optional
+    from passlab.rewrite.terms import require as require
+    from passlab.rewrite.terms import var as var
+
+_MODULES = {"datasets": "datasets", "passes": "passes", "pipelines": "passes.pipelines"}
+_NAMES = {
+    "core.errors": ["PasslabError", "VerificationError"],
+    "devices.compiling": ["compile"],
+    "devices.program": ["Program"],
+    "experiments.comparison": ["Comparison", "compare"],
+    "graph.model": ["Model", "load", "save"],
+    "passes.pipelines": ["optimize"],
+    "planner.stages": ["stages"],
+    "rewrite.config": ["PassConfig"],
+    "rewrite.driver": ["RuleSet"],
+    "rewrite.manager": ["Manager"],
+    "rewrite.observers": ["Observer"],
+    "rewrite.passes": ["Pass", "graph_pass"],
+    "rewrite.rules": ["Rule", "rule"],
+    "rewrite.run": ["Run"],
+    "rewrite.terms": ["any_of", "const", "op", "optional", "require", "var"],
+}
+_HOMES = {name: module for module, names in _NAMES.items() for name in names}
+
+__all__ = sorted([*_MODULES, *_HOMES])
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'passlab' has no attribute {name!r}")
+    module = importlib.import_module(f"passlab.{_MODULES.get(name) or _HOMES[name]}")
+    value = globals()[name] = module if name in _MODULES else getattr(module, name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

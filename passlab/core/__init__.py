@@ -1,0 +1,1 @@
+"""Errors, symbolic dimensions and the hooks that upper layers fill."""

@@ -1,0 +1,1 @@
+"""The model over onnx-ir: loading, saving, edits, shapes and provenance."""

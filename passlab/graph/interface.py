@@ -1,0 +1,76 @@
+"""Changing what a model takes and gives: pinning input shapes and choosing outputs."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from passlab.core import dims
+from passlab.core.errors import InputError, unknown_name
+from passlab.graph.editor import Editor
+from passlab.graph.shapes import declared
+from passlab.graph.structure import defined_values, use_count
+from passlab.ops import Fact
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+def bind_sizes(inputs: Mapping[str, Fact], shapes: Shapes) -> dict[dims.Dim, int]:
+    """Checks shapes against the declared inputs. Returns the size of each named dimension."""
+    sizes: dict[dims.Dim, int] = {}
+    first_seen: dict[dims.Dim, str] = {}
+    for name, shape in shapes.items():
+        if name not in inputs:
+            raise InputError(unknown_name("input", name, inputs))
+        wanted = inputs[name].shape
+        if wanted is None:
+            continue
+        pairs = list(zip(wanted, shape, strict=False))
+        fits = all(got >= 0 and (got == want or not isinstance(want, int)) for want, got in pairs)
+        if len(wanted) != len(shape) or not fits:
+            raise InputError(
+                f"Input {name!r} has shape {list(shape)}, but the model takes {dims.text(wanted)}."
+            )
+        for want, got in pairs:
+            if isinstance(want, dims.Sym) and sizes.setdefault(want, got) != got:
+                raise InputError(
+                    f"Dimension {want} is {got} in input {name!r}, "
+                    f"but {sizes[want]} in {first_seen[want]!r}."
+                )
+            first_seen.setdefault(want, name)
+    return sizes
+
+
+def pin_shapes(model: ir.Model, shapes: Shapes) -> None:
+    """Fixes the shapes of inputs, and their named dimensions wherever else those stand."""
+    graph = model.graph
+    try:
+        shapes = {name: tuple(map(operator.index, shape)) for name, shape in shapes.items()}
+    except (TypeError, AttributeError) as error:
+        raise InputError("`shapes` maps input names to tuples of integers.") from error
+    sizes = bind_sizes({str(value.name): declared(value) for value in graph.inputs}, shapes)
+    for value in defined_values(graph):
+        if value.name in shapes:
+            value.shape = ir.Shape(shapes[value.name])
+        elif value.shape is not None and value.const_value is None:
+            pairs = zip(declared(value).shape or (), value.shape, strict=False)
+            value.shape = ir.Shape([sizes.get(size, old) for size, old in pairs] or value.shape)
+
+
+def keep_outputs(editor: Editor, names: Sequence[str] | str) -> None:
+    """Trims a model to the named tensors, and to the inputs that they need."""
+    graph = editor.ir.graph
+    values = {value.name: value for value in defined_values(graph) if value.name}
+    names = [names] if isinstance(names, str) else list(dict.fromkeys(names))
+    if not names:
+        raise InputError("`outputs` must name at least one tensor.")
+    for name in names:
+        if name not in values:
+            raise InputError(unknown_name("tensor", name, values))
+    editor.set_outputs([values[name] for name in names])
+    editor.prune([value for node in graph for value in node.outputs])
+    unread = [value for value in graph.inputs if not use_count(value)]
+    graph.inputs[:] = [value for value in graph.inputs if use_count(value)]
+    editor.prune(unread)

@@ -1,0 +1,116 @@
+"""The Model, and `load`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir
+
+from passlab.core.errors import PasslabError
+from passlab.core.files import PathLike
+from passlab.core.frames import DataFrame, frame
+from passlab.core.hooks import Displayable
+from passlab.graph import loading, provenance, saving
+from passlab.graph.shapes import Facts, declared
+from passlab.graph.structure import all_graphs, all_nodes
+from passlab.ops import Fact
+
+ModelLike = Any  # Whatever `load` takes.
+
+
+class Model(Displayable):
+    """An ONNX model. passlab never changes one: every pass works on a copy that shares weights."""
+
+    def __init__(self, ir: onnx_ir.Model, name: str | None = None) -> None:
+        self.ir = ir
+        self.name = name or ir.graph.name or "model"
+
+    @property
+    def opset(self) -> int:
+        return self.ir.opset_imports.get("", 0)
+
+    @property
+    def inputs(self) -> dict[str, Fact]:
+        """The type and shape of each input that a caller must give."""
+        required = (value for value in self.ir.graph.inputs if value.const_value is None)
+        return {str(value.name): declared(value) for value in required}
+
+    @property
+    def outputs(self) -> dict[str, Fact]:
+        return {str(value.name): declared(value) for value in self.ir.graph.outputs}
+
+    @property
+    def node_count(self) -> int:
+        return len(all_nodes(self.ir.graph))
+
+    @property
+    def weight_bytes(self) -> int:
+        graphs = all_graphs(self.ir.graph)
+        values = (value for graph in graphs for value in graph.initializers.values())
+        return sum(value.const_value.nbytes for value in values if value.const_value is not None)
+
+    @property
+    def nodes(self) -> DataFrame:
+        """A row for each node, those of subgraphs included."""
+        facts = Facts(self.ir)
+        rows = (
+            (
+                node.name,
+                node.op_type,
+                node.domain,
+                tuple(value.name if value else "" for value in node.inputs),
+                tuple(value.name for value in node.outputs),
+                ", ".join(repr(facts[value]) for value in node.outputs),
+                "/".join(provenance.module_path(node)),
+                *provenance.history(node),
+            )
+            for node in all_nodes(self.ir.graph)
+        )
+        columns = "name op_type domain inputs outputs type module sources passes"
+        return frame(rows, columns.split())
+
+    def to_onnx(self) -> onnx.ModelProto:
+        return saving.to_proto(self.ir)
+
+    def save(self, path: PathLike, *, external_data: bool | None = None) -> None:
+        """Writes `.onnx` or `.onnxtxt`. Weights go to a second file if they exceed 2 GB."""
+        saving.save(self.ir, Path(path).expanduser(), external_data)
+
+    def __repr__(self) -> str:
+        def listed(facts: dict[str, Fact]) -> str:
+            return ", ".join(f"{name}: {fact}" for name, fact in facts.items())
+
+        return (
+            f"Model {self.name!r}: {self.node_count:,} nodes, opset {self.opset}, "
+            f"{self.weight_bytes / 1e6:,.1f} MB of weights\n"
+            f"  ({listed(self.inputs)}) -> ({listed(self.outputs)})"
+        )
+
+
+def load(source: ModelLike) -> Model:
+    """Loads a model from a path, bytes, `onnx.ModelProto`, `onnx_ir.Model` or `Run`."""
+    if isinstance(source, Model):
+        return source
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        return Model(loading.read_file(path), path.stem)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return Model(loading.read_bytes(bytes(source)))
+    if isinstance(source, onnx.ModelProto):
+        return Model(loading.read_proto(source))
+    if isinstance(source, onnx_ir.Model):
+        return Model(loading.read_ir(source))
+    if isinstance(inner := getattr(source, "model", None), Model | onnx_ir.Model):
+        return load(inner)
+    raise PasslabError(
+        f"Cannot load a {type(source).__name__}. "
+        "Give a path, bytes, an onnx.ModelProto, an onnx_ir.Model or a Run."
+    )
+
+
+def save(model: ModelLike, path: PathLike, *, external_data: bool | None = None) -> None:
+    """Saves anything that `load` takes."""
+    load(model).save(path, external_data=external_data)

@@ -1,0 +1,62 @@
+"""Element types, as NumPy dtypes."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+DType = np.dtype[Any]
+
+BOOL = np.dtype(np.bool_)
+INT32 = np.dtype(np.int32)
+INT64 = np.dtype(np.int64)
+FLOAT16 = np.dtype(np.float16)
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT32 = np.dtype(np.float32)
+FLOAT64 = np.dtype(np.float64)
+
+HALVES = frozenset({FLOAT16, BFLOAT16})
+FLOATS = HALVES | {FLOAT32, FLOAT64}
+INTEGERS = frozenset(np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8))
+# The types that our own array code computes with. The rest go to onnx.reference.
+ORDINARY = FLOATS | INTEGERS | {BOOL}
+
+
+@functools.cache
+def from_onnx(code: int) -> DType:
+    return ir.DataType(code).numpy()
+
+
+@functools.cache
+def to_onnx(dtype: Any) -> ir.DataType:
+    return ir.DataType.from_numpy(np.dtype(dtype))
+
+
+def widened(dtype: DType) -> DType:
+    """The type in which arithmetic on `dtype` is done."""
+    return FLOAT32 if dtype in HALVES else dtype
+
+
+def epsilon(dtype: DType) -> float:
+    return float(ml_dtypes.finfo(dtype).eps)
+
+
+def limits(dtype: DType) -> tuple[Any, Any]:
+    """The values that no other value of this type is below and above."""
+    if dtype == BOOL:
+        return False, True
+    if dtype in INTEGERS:
+        return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    return -np.inf, np.inf
+
+
+def narrow(xp: Any, x: Any, dtype: DType) -> Any:
+    """Converts for storage at a lower precision. Finite values, such as masks, stay finite."""
+    if dtype in HALVES and x.dtype != dtype:
+        largest = float(ml_dtypes.finfo(dtype).max)
+        x = xp.where(xp.isinf(x), x, xp.clip(x, -largest, largest))
+    return x.astype(dtype, copy=False)

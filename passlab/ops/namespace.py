@@ -1,0 +1,55 @@
+"""The `xp` that array code receives when it runs on real arrays."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from passlab.ops.facts import Array
+
+
+class Namespace:
+    """NumPy or CuPy, with the few functions that neural networks need and they lack."""
+
+    def __init__(self, module: Any, special_functions: str) -> None:
+        self._module = module
+        self._special_functions = special_functions
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._module, name)
+        setattr(self, name, value)
+        return value
+
+    def erf(self, x: Array) -> Array:
+        return importlib.import_module(self._special_functions).erf(x)
+
+    def known_scalar(self, x: Array) -> Any:
+        """The number that `x` holds, if it is just one and is at hand on the host."""
+        return x.item() if isinstance(x, np.ndarray) and x.size == 1 else None
+
+    def windows(self, x: Array, shape: Sequence[int]) -> Array:
+        """Every window of this shape over the last axes; the window's own axes are appended."""
+        axes = tuple(range(x.ndim - len(shape), x.ndim))
+        return self._module.lib.stride_tricks.sliding_window_view(x, tuple(shape), axes)
+
+    def reduce_windows(self, function: str, windows: Array, rank: int) -> Array:
+        """Combines the last `rank` axes, a tap at a time: they are too short to reduce fast."""
+        taps = (windows[(..., *tap)] for tap in np.ndindex(windows.shape[-rank:]))
+        return functools.reduce(getattr(self, function), taps)
+
+    def padded(self, x: Array, widths: Sequence[tuple[int, int]], fill: Any) -> Array:
+        """Constant padding that keeps the order of `x` in memory."""
+        if not any(before or after for before, after in widths):
+            return x
+        shape = [size + sum(width) for size, width in zip(x.shape, widths, strict=True)]
+        result = self._module.empty_like(x, shape=shape)
+        result[...] = fill
+        result[tuple(slice(w[0], w[0] + n) for n, w in zip(x.shape, widths, strict=True))] = x
+        return result
+
+
+NUMPY = Namespace(np, "scipy.special")

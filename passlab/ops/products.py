@@ -1,0 +1,81 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from passlab.core import dims
+from passlab.ops.base import PRIVATE, Kind, Operator
+from passlab.ops.facts import Array, Fact
+
+
+def product_shape(a: Any, b: Any) -> Any:
+    if not a or not b:
+        raise ValueError("a matrix product takes no scalars")
+    if dims.equal(a[-1], b[-2 if len(b) > 1 else 0]) is False:
+        raise ValueError(f"cannot multiply {dims.text(a)} by {dims.text(b)}")
+    return dims.broadcast_shapes(a[:-2], b[:-2]) + a[-2:-1] + (b[-1:] if len(b) > 1 else ())
+
+
+def matmul(xp: Any, a: Array, b: Array) -> Array:
+    if a.ndim > 2 and b.ndim == 2 and a.size:  # One large product beats many small ones.
+        return xp.matmul(a.reshape((-1, a.shape[-1])), b).reshape((*a.shape[:-1], b.shape[1]))
+    return xp.matmul(a, b)
+
+
+def finish(xp: Any, y: Array, bias: Array, residual: Array, activation: str) -> Array:
+    """The epilogue of a product or convolution."""
+    for addend in (bias, residual):
+        if addend is not None:
+            y = y + addend
+    return xp.maximum(y, 0) if activation == "relu" else y
+
+
+class MatMul(Operator):
+    kind = Kind.PRODUCT
+
+    def infer(self, a: Fact, b: Fact, *epilogue: Any) -> Fact:
+        return Fact(a.dtype, product_shape(a.shape, b.shape))
+
+    def array(self, xp: Any, a: Array, b: Array) -> Array:
+        return matmul(xp, a, b)
+
+    def flops(self, operands: Any, results: Any) -> Any:
+        return dims.product((2, operands[0][-1], *results[0]))
+
+
+class Gemm(Operator):
+    kind = Kind.PRODUCT
+    alpha: float
+    beta: float
+    transA: int
+    transB: int
+
+    def infer(self, a: Fact, b: Fact, c: Any = None) -> Fact:
+        if (a.rank, b.rank) != (2, 2):
+            raise ValueError(f"Gemm takes matrices, not {a} and {b}")
+        shapes = a.shape[:: -1 if self.transA else 1], b.shape[:: -1 if self.transB else 1]
+        return Fact(a.dtype, product_shape(*shapes))
+
+    def array(self, xp: Any, a: Array, b: Array, c: Array = None) -> Array:
+        a, b = (x.transpose((1, 0)) if t else x for x, t in ((a, self.transA), (b, self.transB)))
+        y = xp.matmul(a, b) if self.alpha == 1 else xp.matmul(a, b) * self.alpha
+        return y if c is None or self.beta == 0 else y + (c if self.beta == 1 else c * self.beta)
+
+    def flops(self, operands: Any, results: Any) -> Any:
+        return dims.product((2, operands[0][0 if self.transA else 1], *results[0]))
+
+
+class Linear(MatMul):
+    """activation(alpha * a @ b + bias + residual): what one cuBLASLt call computes."""
+
+    domain = PRIVATE
+    inputs = ("a", "b", "bias", "residual")
+    alpha: float = 1.0
+    activation: str = ""
+
+    def array(
+        self, xp: Any, a: Array, b: Array, bias: Array = None, residual: Array = None
+    ) -> Array:
+        y = matmul(xp, a, b)
+        return finish(xp, y if self.alpha == 1 else y * self.alpha, bias, residual, self.activation)

@@ -1,0 +1,69 @@
+"""Removing what is unused or computed twice."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import onnx_ir as ir
+
+from passlab.graph.structure import all_graphs, is_op, use_count
+from passlab.ops import lookup
+from passlab.ops.evaluation import RANDOM, subgraphs
+from passlab.rewrite import direct_edits
+from passlab.rewrite.passes import graph_pass
+from passlab.rewrite.rewriter import Rewriter
+
+
+@graph_pass(uses_editor_only=True)
+def remove_dead_code(graph: Rewriter) -> None:
+    """Removes nodes and initializers that no output depends on."""
+    for node in reversed(graph.nodes):
+        if node.graph is not None and not any(map(use_count, node.outputs)):
+            graph.remove(node)
+    stored = (value for each in all_graphs(graph.ir.graph) for value in each.initializers.values())
+    if unread := [v for v in stored if not use_count(v) and not v.is_graph_input()]:
+        with graph.rewrite():
+            graph.prune(unread)
+
+
+@graph_pass(uses_editor_only=True)
+def inline_functions(graph: Rewriter) -> None:
+    """Replaces each call of one of the model's own functions by that function's body."""
+    if graph.ir.functions:
+        from onnx_ir.passes.common import InlinePass
+
+        with direct_edits.watching(graph):
+            InlinePass()(graph.ir)
+
+
+def is_pure(node: ir.Node, graph: Rewriter) -> bool:
+    """Whether the same inputs are known to always give the same results."""
+    if node.domain:
+        return lookup(node.domain, node.op_type) is not None
+    if is_op(node, "Dropout"):
+        return graph.operator(node) is not None
+    return node.op_type not in RANDOM and not any(True for _ in subgraphs(node))
+
+
+def _attribute_key(attribute: ir.Attr) -> Hashable:
+    if attribute.type == ir.AttributeType.TENSOR:
+        array = attribute.value.numpy()
+        small = array.size <= 64 and array.dtype.kind != "O"
+        return (array.dtype, array.shape, array.tobytes()) if small else id(attribute)
+    return repr(attribute.value)  # Unlike ==, this tells 0.0 from -0.0.
+
+
+@graph_pass(uses_editor_only=True)
+def merge_duplicate_nodes(graph: Rewriter) -> None:
+    """Common subexpressions: keeps the first of nodes that compute the same from the same."""
+    first: dict[Hashable, ir.Node] = {}
+    for node in graph.find():
+        attributes = node.attributes.data
+        settings = attributes and sorted((k, _attribute_key(a)) for k, a in attributes.items())
+        outputs = tuple([bool(value.name) for value in node.outputs])
+        key = (node.graph, node.op_identifier(), node.inputs, tuple(settings), outputs)
+        original = first.setdefault(key, node)
+        if original.graph is None:
+            first[key] = node
+        elif original is not node and not is_op(node, "Identity") and is_pure(node, graph):
+            graph.replace(node, [value if value.name else None for value in original.outputs])

@@ -1,0 +1,152 @@
+"""Computing ahead of time what does not depend on the inputs, and storing it once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from passlab.graph.editor import is_stored
+from passlab.graph.structure import all_graphs, is_op, use_count
+from passlab.ops.creation import constant_array
+from passlab.ops.evaluation import evaluate
+from passlab.ops.facts import Array
+from passlab.passes.cleanup import is_pure
+from passlab.rewrite.comparing import same_array
+from passlab.rewrite.passes import Pass, graph_pass
+from passlab.rewrite.rewriter import Rewriter
+
+# Folding may add this much to the file: about what a few nodes take.
+_GROWTH_BYTES = 512
+
+
+def _is_subgraph_output(value: ir.Value, graph: Rewriter) -> bool:
+    return value.is_graph_output() and value.graph is not graph.ir.graph
+
+
+def _store(graph: Rewriter, node: ir.Node, arrays: Sequence[Array]) -> None:
+    with graph.rewrite(node):
+        for value, array in zip(node.outputs, arrays, strict=True):
+            if use_count(value):
+                graph.make_constant(value, array)
+        graph.prune(node.outputs)
+
+
+@graph_pass(uses_editor_only=True)
+def lift_constants(graph: Rewriter) -> None:
+    """Turns Constant nodes into initializers."""
+    found = [
+        (node, array)
+        for node in graph.find("Constant")
+        if not _is_subgraph_output(node.outputs[0], graph)
+        and (array := constant_array(node)) is not None
+        and graph.allows(node)
+    ]
+    if found:
+        with graph.rewrite():
+            for node, array in found:
+                _store(graph, node, [array])
+
+
+def fold_known_values(graph: Rewriter) -> None:
+    """Folds what shape inference has already worked out. From the end, whole chains go at once."""
+    graph.refresh_facts()
+    facts = graph.facts
+    for node in reversed(graph.nodes):
+        if node.graph is not None and facts[node.outputs[0]].constant is not None:
+            arrays = [facts[value].constant for value in node.outputs]
+            if not is_op(node, "Identity", "Constant") and graph.allows(node):
+                _store(graph, node, arrays)
+
+
+def fold_where(graph: Rewriter, is_worthwhile: Callable[[ir.Node, int], bool]) -> None:
+    """Evaluates each node of constant inputs for which `is_worthwhile(node, result bytes)`."""
+    facts = graph.facts
+    for node in graph.find():
+        values = {value: facts[value].constant for value in node.inputs if value is not None}
+        if not values or any(array is None for array in values.values()):
+            continue
+        if facts[node.outputs[0]].constant is not None:
+            continue
+        facts.infer(node)
+        results = [facts[value] for value in node.outputs]
+        if not all(fact.is_static and fact.dtype.kind != "O" for fact in results):
+            continue
+        size = sum(fact.nbytes for fact in results)
+        if is_pure(node, graph) and is_worthwhile(node, size) and graph.allows(node):
+            try:
+                arrays = evaluate(node, graph.ir.opset_imports, values)
+            except Exception:  # It fails at run time too, unless its branch is never taken.
+                continue
+            pairs = zip(arrays, results, strict=True)
+            if all(x is None or (x.shape, x.dtype) == (f.shape, f.dtype) for x, f in pairs):
+                _store(graph, node, arrays)
+    fold_known_values(graph)
+
+
+@graph_pass(uses_editor_only=True)
+def fold_constants(graph: Rewriter) -> None:
+    """Replaces nodes whose inputs are constant by their results.
+
+    It leaves what would enlarge the file, untie shared weights, undo quantization or freeze
+    randomness, and initializers that a caller may override.
+    """
+
+    def is_worthwhile(node: ir.Node, size: int) -> bool:
+        inputs = [value for value in node.inputs if value is not None and is_stored(value)]
+        freed = (value for value in set(inputs) if use_count(value) == inputs.count(value))
+        budget = sum(graph.facts[value].nbytes for value in freed) + _GROWTH_BYTES
+        return size <= budget and not is_op(node, "DequantizeLinear")
+
+    fold_where(graph, is_worthwhile)
+
+
+def _sample(array: Array) -> Hashable:
+    """A key that equal tensors share, and that reads only a few elements of a large one."""
+    if array.size > 64:
+        positions = np.linspace(0, array.size - 1, 64).astype(np.intp)
+        return array.dtype, array.shape, array[np.unravel_index(positions, array.shape)].tobytes()
+    return array.dtype, array.shape, array.tobytes()
+
+
+class DeduplicateConstants(Pass):
+    """Stores constants of equal type, shape and bytes once, up to `max_bytes` each."""
+
+    uses_editor_only = True
+
+    def __init__(self, max_bytes: int | None = None) -> None:
+        self.max_bytes = max_bytes
+
+    def apply(self, graph: Rewriter) -> None:
+        originals: dict[Hashable, list[ir.Value]] = {}
+        stored = [v for each in all_graphs(graph.ir.graph) for v in each.initializers.values()]
+        stored += [node.outputs[0] for node in graph.find("Constant")]
+        for value in stored:
+            array = graph.constant(value)
+            if array is None or array.dtype.kind == "O" or value.is_graph_output():
+                continue
+            if not use_count(value) or array.nbytes > (self.max_bytes or array.nbytes):
+                continue
+            alike = originals.setdefault(_sample(array), [])
+            original = next((v for v in alike if same_array(graph.constant(v), array)), None)
+            if original is None:
+                alike.append(value)
+            elif graph.allows(value.producer() or value.consumers()[0]):
+                self._merge(graph, value, alike, alike.index(original))
+                graph.execution.span.bytes_saved += array.nbytes
+
+    def _merge(self, graph: Rewriter, value: ir.Value, alike: list[ir.Value], at: int) -> None:
+        with graph.rewrite(value.producer()):
+            original = alike[at]
+            if not (original.is_initializer() and original.graph is graph.ir.graph):
+                # Only the main graph's initializers are visible everywhere.
+                alike[at] = graph.add_constant(graph.constant(original), original.name or "")
+                graph.replace_value(original, alike[at])
+                graph.prune([original])
+            if value is not alike[at]:
+                graph.replace_value(value, alike[at])
+                graph.prune([value])
+
+
+deduplicate_constants = DeduplicateConstants()

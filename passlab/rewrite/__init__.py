@@ -1,0 +1,1 @@
+"""Patterns, rules, the driver, passes, managers and observers."""

@@ -1,0 +1,169 @@
+"""Managers: named sequences of passes that share a config."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from passlab.core import hooks
+from passlab.core.errors import PasslabError
+from passlab.graph.model import Model, ModelLike, load
+from passlab.rewrite.config import PassConfig, is_enabled
+from passlab.rewrite.driver import endless
+from passlab.rewrite.execution import Execution, LimitReached
+from passlab.rewrite.observers import Observer, Switch, standard_observers
+from passlab.rewrite.passes import Pass, as_pass
+from passlab.rewrite.rewriter import Rewriter
+from passlab.rewrite.run import Run
+
+
+class Manager(Pass, hooks.Displayable):
+    """Runs passes in order. A manager is itself a pass, so managers nest.
+
+    With `repeat`, it starts over until a round changes nothing, and fails after `max_rounds`.
+    """
+
+    uses_editor_only = True
+    is_group = True
+
+    def __init__(
+        self,
+        name: str,
+        passes: Iterable[Any] = (),
+        *,
+        config: PassConfig | None = None,
+        repeat: bool = False,
+        max_rounds: int = 50,
+    ) -> None:
+        if not isinstance(name, str):
+            raise PasslabError('A manager takes its name first: Manager("mine", [passes]).')
+        self._take_name(name)
+        self.repeat, self.max_rounds = repeat, max_rounds
+        self.config = config.copy() if config else PassConfig()
+        self.config.placements = self._placements
+        self._members: list[tuple[Pass, bool]] = []
+        for item in passes:
+            self.add(item)
+
+    def add(self, item: Any, enabled: bool = True) -> Manager:
+        """Appends a pass. With `enabled=False` it runs only if a config enables it."""
+        item = as_pass(item)
+        if item is self or any(inner is self for inner, _, _ in walk(item)):
+            raise PasslabError(f"Manager {self.name!r} cannot contain itself.")
+        self._members.append((item, enabled))
+        return self
+
+    @property
+    def passes(self) -> list[Pass]:
+        return [item for item, _ in self._members]
+
+    def members(self) -> Iterator[tuple[Pass, bool]]:
+        return iter(self._members)
+
+    def _placements(self, name: str) -> list[bool]:
+        return [not enabled for item, _, enabled in walk(self) if item.name == name]
+
+    def snapshot(self) -> Manager:
+        copy = Manager(self.name, config=self.config, repeat=self.repeat, max_rounds=self.max_rounds)
+        copy._members = [(item.snapshot(), enabled) for item, enabled in self._members]
+        return copy
+
+    def apply(self, graph: Rewriter) -> None:
+        execution = graph.execution
+        execution.configs.append(self.config)
+        try:
+            if self.repeat:
+                self._repeat(graph)
+            else:
+                for item, enabled in self._members:
+                    execution.run(item, graph, enabled)
+        finally:
+            execution.configs.pop()
+
+    def _repeat(self, graph: Rewriter) -> None:
+        execution, idle, start = graph.execution, 0, 0
+        for rounds in range(1, self.max_rounds + 1):
+            start = len(execution.rewrites)
+            for item, enabled in self._members:
+                idle = 0 if execution.run(item, graph, enabled) else idle + 1
+                if idle == len(self._members):
+                    break
+            if idle == len(self._members):
+                execution.span.status = f"nothing changed in round {rounds}"
+                return
+        raise endless(self.name, execution.rewrites[start:] or execution.rewrites[-1:])
+
+    def run(
+        self,
+        model: ModelLike,
+        *,
+        verify: bool = False,
+        inputs: Any = None,
+        validate: bool = True,
+        observers: Sequence[Observer] = (),
+        profile: Switch = None,
+        dump_svg: Switch = None,
+        dump_onnx: Switch = None,
+    ) -> Run:
+        """Runs the passes on a copy of a model.
+
+        `verify` compares the result with the source, on `inputs` or generated ones, and names the
+        rewrite at fault. `validate` checks structure, types and opset as the passes go. The last
+        three take the place of PASSLAB_PROFILE, PASSLAB_DUMP_SVG and PASSLAB_DUMP_ONNX.
+        """
+        frozen = self.snapshot()
+
+        def rerun(limit: int) -> tuple[Model, Execution]:
+            again = Execution(validate=False, limit=limit)
+            return Model(frozen.execute(source.ir, again), source.name), again
+
+        watching = [*observers, *standard_observers(profile, dump_svg, dump_onnx)]
+        execution = Execution(watching, validate)
+        with collector_paused():
+            source = load(model)
+            result = Model(frozen.execute(source.ir, execution), source.name)
+        run = Run(source, result, frozen, execution.spans, execution.rewrites, rerun)
+        if verify:
+            hooks.call("blame", run, inputs)
+        return run
+
+    def execute(self, model: ir.Model, execution: Execution) -> ir.Model:
+        graph = Rewriter(model.clone(), execution)
+        with contextlib.suppress(LimitReached):
+            execution.run(self, graph)
+        return graph.ir
+
+    def __repr__(self) -> str:
+        lines = (
+            f"{'  ' * depth}{item.name}{'' if enabled else ' (disabled)'}"
+            for item, depth, enabled in walk(self)
+        )
+        return "\n".join([f"Manager {self.name!r}", *lines])
+
+
+def walk(
+    group: Pass, configs: Sequence[PassConfig] = (), depth: int = 1, on: bool = True
+) -> Iterator[tuple[Pass, int, bool]]:
+    """Every pass inside `group`, with its depth and whether it would run."""
+    if isinstance(group, Manager):
+        configs = (*configs, group.config)
+    for item, enabled in group.members():
+        enabled = on and is_enabled(configs, item.name, enabled and item.enabled_by_default)
+        yield item, depth, enabled
+        yield from walk(item, configs, depth + 1, enabled)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Python's cycle collector walks the whole graph again and again while it is being built."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

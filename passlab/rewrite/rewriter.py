@@ -1,0 +1,285 @@
+"""The graph as a pass sees it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import onnx_ir as ir
+
+from passlab.core.errors import PasslabError
+from passlab.graph.editor import Editor, NodeRecord
+from passlab.graph.provenance import Origin
+from passlab.graph.structure import defined_values, is_op, read_values, use_count
+from passlab.ops import Fact
+from passlab.rewrite import vetting
+from passlab.rewrite.drafting import Draft
+from passlab.rewrite.terms import Call, Declined, Tensor
+
+if TYPE_CHECKING:
+    from passlab.rewrite.execution import Execution
+
+Target = ir.Node | ir.Value | Tensor
+
+
+class Rewriter(Editor):
+    """What a whole-graph pass receives.
+
+    Each edit is one numbered rewrite. It returns False, and does nothing, if the config vetoes it
+    or the driver declines it; `declined` then says why.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        execution: Execution,
+        inputs: Mapping[str, Fact] | None = None,
+        any_opset: bool = False,
+    ) -> None:
+        super().__init__(model, inputs)
+        self.execution = execution
+        self.any_opset = any_opset
+        self.declined = ""
+        self.focus: ir.Node | None = None  # Named in the error if the pass fails.
+        self._editing = False
+
+    def find(self, *op_types: str) -> Iterator[ir.Node]:
+        """The nodes of these standard operators, or all nodes, skipping any removed meanwhile."""
+        for node in self.nodes:
+            if (not op_types or is_op(node, *op_types)) and node.graph is not None:
+                self.focus = node
+                yield node
+
+    def tensor(self, value: ir.Value) -> Tensor:
+        """A value with its shape and type, ready for use in a term."""
+        return Tensor(value, self.facts[value])
+
+    def run(self, item: Any) -> bool:
+        """Runs another pass under the same config. Returns whether it changed the graph."""
+        from passlab.rewrite.passes import as_pass
+
+        return self.execution.run(as_pass(item), self)
+
+    def allows(self, node: ir.Node) -> bool:
+        """Whether the config lets the running pass touch this node."""
+        self.focus = node
+        self.execution.span.attempts += 1
+        veto = self.execution.veto
+        if veto is not None and veto(node):
+            self.declined = "the config's skip_if vetoes it"
+            return False
+        return True
+
+    @contextlib.contextmanager
+    def rewrite(self, node: ir.Node | None = None) -> Iterator[None]:
+        """Makes all edits in the block one rewrite, rooted at `node`."""
+        if self._editing:
+            yield
+            return
+        self.added, self.removed, self.rewired = [], [], []
+        name = (node and node.name) or ""
+        self._editing = True
+        try:
+            yield
+        finally:
+            self._editing = False
+        self._commit(name, node)
+
+    def _commit(self, name: str, root: ir.Node | None) -> None:
+        execution = self.execution
+        self.added = [node for node in self.added if node.graph is not None]
+        if self.added:
+            replaced = [node for node, _ in reversed(self.removed) if node.op_type != "Constant"]
+            sources = replaced or ([root] if root else [])
+            origin = Origin(len(execution.rewrites) + 1, execution.span.name, sources)
+            for node in self.added:
+                origin.give_to(node)
+        removed = tuple([record for _, record in self.removed])
+        execution.record(name, removed, tuple(map(NodeRecord.of, self.added)), self)
+
+    def replace(self, target: Target, replacement: Any) -> bool:
+        """Replaces a value, or a node's outputs, by terms, values or arrays."""
+        olds = list(target.outputs) if isinstance(target, ir.Node) else [_value(target)]
+        return self._attempt(olds, replacement, ())
+
+    def fuse(self, nodes: Sequence[ir.Node], replacement: Any) -> bool:
+        """Replaces those results of `nodes` that are read elsewhere, in the order given."""
+        inside = set(nodes)
+        olds = [
+            value
+            for node in nodes
+            for value in node.outputs
+            if value.is_graph_output() or not inside.issuperset(value.consumers())
+        ]
+        return self._attempt(olds, replacement, nodes)
+
+    def bypass(self, node: ir.Node, position: int = 0) -> bool:
+        """Removes a node; its readers read one of its inputs instead."""
+        return self.replace(node, node.inputs[position])
+
+    def _attempt(self, olds: list[ir.Value], replacement: Any, matched: Sequence[ir.Node]) -> bool:
+        root = olds[0].producer() if olds else None
+        if root is None:
+            raise PasslabError("Only the outputs of nodes can be replaced.")
+        if not self.allows(root):
+            return False
+        try:
+            self.substitute(*self.prepare(olds, replacement, matched))
+        except Declined as declined:
+            self.declined = str(declined)
+            return False
+        return True
+
+    def prepare(
+        self,
+        olds: Sequence[ir.Value],
+        replacement: Any,
+        matched: Sequence[ir.Node] = (),
+        constants: Sequence[ir.Value] = (),
+    ) -> tuple[list[tuple[ir.Value, ir.Value]], Draft, ir.Node]:
+        """Builds and vets a replacement without changing the graph. Raises Declined."""
+        terms = _one_for_each(olds, replacement)
+        roots = list(dict.fromkeys(node for value in olds if (node := value.producer())))
+        draft, facts = Draft(self, self.any_opset, constants), self.facts
+        try:
+            pairs = [
+                (old, draft.value(term, facts[old].dtype))
+                for old, term in zip(olds, terms, strict=False)
+                if term is not None
+            ]
+            self._vet_nodes(draft)
+            for old, new in pairs if self.execution.validate else ():
+                vetting.check_same_type(old.name, facts[old], facts[new])
+            pairs = [pair for pair in pairs if not vetting.changes_nothing(*pair, draft, self)]
+            if not pairs:
+                raise Declined("the result is what the graph already has")
+            if matched:
+                vetting.check_no_waste(roots, matched, constants, draft, facts)
+            return pairs, draft, roots[0] if len(roots) == 1 else self._place_for(roots, draft)
+        except BaseException:
+            draft.discard()
+            raise
+
+    def _vet_nodes(self, draft: Draft) -> None:
+        for node in draft.nodes:
+            try:
+                vetting.check_node(node, self.facts)
+            except vetting.Invalid:
+                if self.execution.validate:
+                    raise
+
+    def _place_for(self, roots: Sequence[ir.Node], draft: Draft) -> ir.Node:
+        """A node that comes after all that the draft reads, and before all readers of the roots."""
+        graph = roots[0].graph
+        assert graph is not None
+        replaced = {value for node in roots for value in node.outputs}
+        read = (value.producer() for node in draft.nodes for value in node.inputs if value)
+        waiting = {node for node in read if node is not None and node.graph is graph}
+        started = False
+        for node in graph:
+            started = started or node in roots
+            if started and not waiting:
+                return node
+            if started and node not in roots and not replaced.isdisjoint(read_values(node)):
+                break
+            waiting.discard(node)
+        raise Declined("one of its results is needed before all of its inputs exist")
+
+    def substitute(
+        self, pairs: Sequence[tuple[ir.Value, ir.Value]], draft: Draft, before: ir.Node
+    ) -> None:
+        """Carries out what `prepare` returned."""
+        root = pairs[0][0].producer()
+        with self.rewrite(root):
+            for node in draft.nodes:
+                self.insert(node, before)
+            for old, new in pairs:
+                node = new.producer()
+                if node is not None and root is not None and node in draft.nodes:
+                    self.facts.adopt(new, old)
+                    node.metadata_props.update(root.metadata_props)
+                    node.doc_string = root.doc_string
+                self.replace_value(old, new)
+            unused = [value for node in draft.nodes for value in node.outputs]
+            self.prune([*draft.constants, *unused, *(old for old, _ in pairs)])
+
+    def insert_between(self, source: ir.Value | Tensor, reader: ir.Node, replacement: Any) -> bool:
+        """Makes one node read `replacement`, usually a term over `source`, in place of `source`."""
+        source = _value(source)
+        if source not in reader.inputs:
+            raise PasslabError(f"Node {reader.name!r} does not read {source.name!r}.")
+        if not self.allows(reader):
+            return False
+        draft = Draft(self, self.any_opset)
+        try:
+            new = draft.value(replacement, self.facts[source].dtype)
+            self._vet_nodes(draft)
+        except Declined as declined:
+            draft.discard()
+            self.declined = str(declined)
+            return False
+        with self.rewrite(reader):
+            for node in draft.nodes:
+                self.insert(node, reader)
+            self.facts.note_replacement(source, new)
+            for position in [i for i, value in enumerate(reader.inputs) if value is source]:
+                self.set_input(reader, position, new)
+        return True
+
+    def move(self, node: ir.Node, *, before: ir.Node) -> bool:
+        """Moves a node, with any nodes that must go along to keep the order valid."""
+        graph = node.graph
+        if graph is None or before.graph is not graph:
+            raise PasslabError("A node can only move within its own graph.")
+        if not self.allows(node):
+            return False
+        with self.rewrite(node):
+            graph.remove(node)
+            before.prepend(node)
+            self.resynchronize()
+        return True
+
+    def rename(self, target: Target, name: str) -> bool:
+        """Renames a node or a value. Only this edit can change the name of an input or output."""
+        item = target if isinstance(target, ir.Node) else _value(target)
+        node = item if isinstance(item, ir.Node) else item.producer()
+        if node is not None and not self.allows(node):
+            return False
+        taken = self.nodes if item is node else defined_values(self.ir.graph)
+        if any(other.name == name and other is not item for other in taken):
+            raise PasslabError(f"The name {name!r} is taken.")
+        with self.rewrite(node):
+            self.set_name(item, name)
+        return True
+
+    def remove(self, node: ir.Node) -> bool:
+        """Removes a node that nothing reads, with all that only it needed."""
+        if any(map(use_count, node.outputs)):
+            raise PasslabError(f"Node {node.name!r} is still read. Replace or bypass it instead.")
+        if not self.allows(node):
+            return False
+        with self.rewrite(node):
+            self.prune(node.outputs)
+        return True
+
+
+def _value(target: ir.Value | Tensor) -> ir.Value:
+    return target.ir if isinstance(target, Tensor) else target
+
+
+def _one_for_each(olds: Sequence[ir.Value], replacement: Any) -> Sequence[Any]:
+    several = isinstance(replacement, tuple | list) and not all(
+        isinstance(item, int | float) for item in replacement
+    )
+    terms = replacement if several else [replacement]
+    if len(terms) > len(olds):
+        raise PasslabError(f"Got {len(terms)} results for {len(olds)} outputs.")
+    if isinstance(replacement, Call) and len(olds) > 1:
+        node = olds[0].producer()
+        if node is not None and node.op_type == replacement.op_type:
+            return replacement.outputs(len(olds))
+    for value in olds[len(terms) :]:
+        if use_count(value):
+            raise Declined(f"the output {value.name!r} is needed too")
+    return terms
