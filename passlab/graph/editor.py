@@ -86,6 +86,8 @@ class Editor:
         self.node_count = len(self.nodes)
         values = [value for graph in all_graphs(model.graph) for value in defined_values(graph)]
         self._value_names, self._node_names = _made_unique(values), _made_unique(self.nodes)
+        for node in self.nodes:
+            node.name = node.name or self._node_names.claim(node.op_type)
 
     def resynchronize(self, model: ir.Model | None = None) -> None:
         """Catches up after the IR was changed by other means, or replaced by `model`."""

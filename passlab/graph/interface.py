@@ -74,3 +74,26 @@ def keep_outputs(editor: Editor, names: Sequence[str] | str) -> None:
     unread = [value for value in graph.inputs if not use_count(value)]
     graph.inputs[:] = [value for value in graph.inputs if use_count(value)]
     editor.prune(unread)
+
+
+def example_shapes(
+    inputs: Mapping[str, Fact], sizes: Sequence[int] = (1, 16, 32)
+) -> dict[str, tuple[int, ...]]:
+    """A shape for each tensor input. `sizes` are for batches, for lengths and for image sides."""
+    batch, length, side = sizes
+    chosen: dict[dims.Dim, int] = {}
+
+    def size_of(dim: dims.MaybeDim, axis: int, rank: int) -> int:
+        if isinstance(dim, int):
+            return dim
+        guess = batch if axis == 0 and rank > 1 else length
+        if rank == 4 and axis:
+            guess = 3 if "channel" in repr(dim).lower() else side
+        return guess if dim is None else chosen.setdefault(dim, guess)
+
+    # Inputs of higher rank go first, since they tell better what a shared dimension is.
+    tensors = [(name, fact.shape or ()) for name, fact in inputs.items() if fact.container is None]
+    return {
+        name: tuple(size_of(dim, axis, len(shape)) for axis, dim in enumerate(shape))
+        for name, shape in sorted(tensors, key=lambda item: -len(item[1]))
+    }

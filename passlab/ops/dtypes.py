@@ -54,9 +54,5 @@ def limits(dtype: DType) -> tuple[Any, Any]:
     return -np.inf, np.inf
 
 
-def narrow(xp: Any, x: Any, dtype: DType) -> Any:
-    """Converts for storage at a lower precision. Finite values, such as masks, stay finite."""
-    if dtype in HALVES and x.dtype != dtype:
-        largest = float(ml_dtypes.finfo(dtype).max)
-        x = xp.where(xp.isinf(x), x, xp.clip(x, -largest, largest))
-    return x.astype(dtype, copy=False)
+def largest_finite(dtype: DType) -> float:
+    return float(ml_dtypes.finfo(dtype).max)

@@ -31,12 +31,6 @@ class Elementwise(Operator, abstract=True):
         return dims.product(results[0])
 
 
-def _divide(xp: Any, a: Array, b: Array) -> Array:
-    if a.dtype.kind == "f":
-        return a / b
-    return (a - xp.fmod(a, b)) // b  # Integer division truncates.
-
-
 def _sigmoid(xp: Any, x: Array) -> Array:
     return 1 / (1 + xp.exp(-x))
 
@@ -64,7 +58,7 @@ ARITHMETIC: dict[str, Callable[..., Array]] = {
     "Add": lambda xp, a, b: a + b,
     "Sub": lambda xp, a, b: a - b,
     "Mul": lambda xp, a, b: a * b,
-    "Div": _divide,
+    "Div": lambda xp, a, b: a / b if a.dtype.kind == "f" else xp.truncate_divide(a, b),
     "Mod": lambda xp, a, b, *, fmod: xp.fmod(a, b) if fmod else xp.remainder(a, b),
     "Neg": lambda xp, x: -x,
     "Reciprocal": lambda xp, x: 1 / x,
@@ -216,7 +210,7 @@ def _known(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 # The same operators on one element of a shape tensor, where None is an unknown element.
-SYMBOLIC: dict[str, Callable[..., Any]] = {
+SYMBOLIC: dict[str, Any] = {
     "Add": _known(operator.add),
     "Sub": _known(operator.sub),
     "Mul": _known(operator.mul),

@@ -76,12 +76,12 @@ class Pad(Moving):
 
     def array(self, xp: Any, x: Array, fill: Array = None) -> Array:
         widths = self.widths(x.ndim)
-        crops = zip(x.shape, widths, strict=True)
-        x = x[tuple(slice(max(-before, 0), n + min(after, 0)) for n, (before, after) in crops)]
-        widths = [(max(before, 0), max(after, 0)) for before, after in widths]
+        added = [(max(before, 0), max(after, 0)) for before, after in widths]
+        crops = tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in widths)
         if self.mode == "constant":
-            return xp.padded(x, widths, self.value if fill is None else fill.reshape(()))
-        for axis, width in enumerate(widths):
+            return xp.padded(x, added, self.value if fill is None else fill.reshape(()))[crops]
+        x = x[crops]
+        for axis, width in enumerate(added):
             if any(width):
                 sources = np.pad(np.arange(x.shape[axis], dtype=np.int32), width, self.mode)  # type: ignore[call-overload]
                 x = xp.take(x, xp.asarray(sources), axis)

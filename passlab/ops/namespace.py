@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from passlab.ops import dtypes
 from passlab.ops.facts import Array
 
 
@@ -26,6 +27,17 @@ class Namespace:
 
     def erf(self, x: Array) -> Array:
         return importlib.import_module(self._special_functions).erf(x)
+
+    def narrow(self, x: Array, dtype: dtypes.DType) -> Array:
+        """Converts for storage. Finite values, such as large masks, stay finite in 16 bits."""
+        if dtype in dtypes.HALVES and x.dtype != dtype:
+            largest = dtypes.largest_finite(dtype)
+            x = self.where(self.isinf(x), x, self.clip(x, -largest, largest))
+        return x.astype(dtype, copy=False)
+
+    def truncate_divide(self, a: Array, b: Array) -> Array:
+        """Integer division as in C, which rounds towards zero."""
+        return (a - self.fmod(a, b)) // b
 
     def known_scalar(self, x: Array) -> Any:
         """The number that `x` holds, if it is just one and is at hand on the host."""

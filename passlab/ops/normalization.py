@@ -77,7 +77,7 @@ class RMSNormalization(LayerNormalization):
     def infer(self, x: Fact, scale: Fact) -> list[Fact]:
         return [Fact(scale.dtype, x.shape)]
 
-    def array(self, xp: Any, x: Array, scale: Array) -> Array:
+    def array(self, xp: Any, x: Array, scale: Array, bias: None = None) -> Array:
         return x * (1 / xp.sqrt(mean(xp, x * x, self.reduced_axes(x.ndim)) + self.epsilon)) * scale
 
 

@@ -8,6 +8,8 @@ from passlab.core import dims
 from passlab.ops.base import PRIVATE, Kind, Operator
 from passlab.ops.facts import Array, Fact
 
+_ANY_RANK_GEMM = 29
+
 
 def product_shape(a: Any, b: Any) -> Any:
     if not a or not b:
@@ -51,19 +53,26 @@ class Gemm(Operator):
     transA: int
     transB: int
 
+    def oriented(self, a: Any, b: Any) -> tuple[Any, Any]:
+        """Both operands, as arrays or views, with the transpositions applied."""
+        rank = len(a.shape)
+        if self.transA and rank > 1:
+            a = a.transpose((*range(rank - 2), rank - 1, rank - 2))
+        return a, b.transpose((1, 0)) if self.transB else b
+
     def infer(self, a: Fact, b: Fact, c: Any = None) -> Fact:
-        if (a.rank, b.rank) != (2, 2):
+        if b.rank != 2 or (a.rank != 2 and self.version < _ANY_RANK_GEMM):
             raise ValueError(f"Gemm takes matrices, not {a} and {b}")
-        shapes = a.shape[:: -1 if self.transA else 1], b.shape[:: -1 if self.transB else 1]
-        return Fact(a.dtype, product_shape(*shapes))
+        left = a.shape[:-2] + a.shape[-2:][::-1] if self.transA else a.shape
+        return Fact(a.dtype, product_shape(left, b.shape[:: -1 if self.transB else 1]))
 
     def array(self, xp: Any, a: Array, b: Array, c: Array = None) -> Array:
-        a, b = (x.transpose((1, 0)) if t else x for x, t in ((a, self.transA), (b, self.transB)))
-        y = xp.matmul(a, b) if self.alpha == 1 else xp.matmul(a, b) * self.alpha
+        y = matmul(xp, *self.oriented(a, b))
+        y = y if self.alpha == 1 else y * self.alpha
         return y if c is None or self.beta == 0 else y + (c if self.beta == 1 else c * self.beta)
 
     def flops(self, operands: Any, results: Any) -> Any:
-        return dims.product((2, operands[0][0 if self.transA else 1], *results[0]))
+        return dims.product((2, operands[1][self.transB], *results[0]))
 
 
 class Linear(MatMul):

@@ -56,7 +56,7 @@ def standard_signature(domain: str, op_type: str, version: int) -> Signature | N
     inputs, attributes, types = schema.inputs, schema.attributes, _tensor_types()
     return Signature(
         inputs=tuple(formal.name for formal in inputs),
-        attributes={name: ir.AttributeType(int(a.type)) for name, a in attributes.items()},
+        attributes={name: ir.AttributeType(a.type.value) for name, a in attributes.items()},
         defaults={
             name: attribute_value(ir.serde.deserialize_attribute(a.default_value))
             for name, a in attributes.items()

@@ -12,7 +12,9 @@ from passlab.rewrite.passes import Pass
 @functools.cache
 def catalog() -> dict[str, Pass]:
     """Every built-in pass, by name."""
-    modules = (importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__))
+    modules = (
+        importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)
+    )
     members = (item for module in modules for item in vars(module).values())
     return {item.name: item for item in members if isinstance(item, Pass)}
 

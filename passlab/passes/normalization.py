@@ -58,9 +58,9 @@ _LAYER_NORM = op.LayerNormalization(
 
 
 @rule(
-    any_of(_LAYER_NORM, op.RMSNormalization(var.x, const.scale, axis=var.axis, **var.settings)).named(
-        "y"
-    )
+    any_of(
+        _LAYER_NORM, op.RMSNormalization(var.x, const.scale, axis=var.axis, **var.settings)
+    ).named("y")
     * const.factor
 )
 def fold_norm_scale(

@@ -21,7 +21,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple | range):
         return tuple(map(plain, value))
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
-        return int(dtypes.to_onnx(value))
+        return int(dtypes.to_onnx(np.dtype(value)))
     return value
 
 
@@ -62,7 +62,7 @@ def same_attribute(name: str, actual: Any, wanted: Any, node: ir.Node, facts: Fa
 
 
 def default_attribute(name: str, node: ir.Node, found: Signature | None, facts: Facts) -> Any:
-    """What an absent attribute stands for. Raises LookupError if that depends on an unknown rank."""
+    """What an absent attribute stands for. Raises LookupError if that needs an unknown rank."""
     if found is not None and name in found.defaults:
         return found.defaults[name]
     described = lookup(node.domain, node.op_type)

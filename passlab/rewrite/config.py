@@ -68,7 +68,8 @@ class PassConfig:
         """
         if not callable(predicate):
             raise PasslabError("skip_if takes a function of a node, and then the passes.")
-        self._predicates.update(dict.fromkeys([*map(_known_name, passes)] or [None], predicate))
+        names: list[str | None] = [*map(_known_name, passes)]
+        self._predicates.update(dict.fromkeys(names or [None], predicate))
 
     def __repr__(self) -> str:
         listed = {on: [n for n, state in self._enabled.items() if state == on] for on in (0, 1)}

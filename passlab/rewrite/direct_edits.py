@@ -25,7 +25,9 @@ def _state(node: ir.Node) -> tuple[Any, ...]:
 
 def _surroundings(model: ir.Model) -> tuple[Any, ...]:
     """All but the nodes: the interface, the opsets and the weights."""
-    interface = [(v.name, v.dtype, str(v.shape)) for v in (*model.graph.inputs, *model.graph.outputs)]
+    interface = [
+        (v.name, v.dtype, str(v.shape)) for v in (*model.graph.inputs, *model.graph.outputs)
+    ]
     values = (value for graph in all_graphs(model.graph) for value in graph.initializers.values())
     weights = [(value, value.const_value) for value in values]
     return interface, dict(model.opset_imports), list(model.functions), weights

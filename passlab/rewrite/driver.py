@@ -49,7 +49,7 @@ class _Index(dict[str, list[_Entry]]):
 
 
 def _fingerprint(rule: Rule, matcher: Matcher) -> tuple[Any, ...]:
-    """What a match was made of, leaving out the order of its tensors and the contents of weights."""
+    """What a match was made of, but for the order of its tensors and the contents of weights."""
     tensors, settings = set(), []
     for item in matcher.captures.values():
         for each in item if isinstance(item, list) else [item]:

@@ -46,7 +46,9 @@ class Execution:
 
     def open_span(self, name: str, graph: Rewriter) -> Span:
         nodes, rewrites = graph.node_count, len(self.rewrites)
-        self.spans.append(Span((*self.span.path, name), self.now(), nodes, nodes, *[rewrites] * 2))
+        self.spans.append(
+            Span((*self.span.path, name), self.now(), nodes, nodes, rewrites, rewrites)
+        )
         return self.spans[-1]
 
     def skip_reason(self, item: Pass, graph: Rewriter, enabled: bool = True) -> str | None:

@@ -68,7 +68,9 @@ class Manager(Pass, hooks.Displayable):
         return [not enabled for item, _, enabled in walk(self) if item.name == name]
 
     def snapshot(self) -> Manager:
-        copy = Manager(self.name, config=self.config, repeat=self.repeat, max_rounds=self.max_rounds)
+        copy = Manager(
+            self.name, config=self.config, repeat=self.repeat, max_rounds=self.max_rounds
+        )
         copy._members = [(item.snapshot(), enabled) for item, enabled in self._members]
         return copy
 
@@ -97,7 +99,7 @@ class Manager(Pass, hooks.Displayable):
                 return
         raise endless(self.name, execution.rewrites[start:] or execution.rewrites[-1:])
 
-    def run(
+    def run(  # type: ignore[override]
         self,
         model: ModelLike,
         *,

@@ -282,7 +282,7 @@ class Matcher:
     def _captured(self, capture: Capture, value: ir.Value, slot: Slot) -> Any:
         """What the rule would receive for this value, or None if it does not qualify."""
         fact, node, name = self.facts[value], slot[0], capture.name
-        item = fact.constant if capture.constant else Tensor(value, fact)
+        item: Any = fact.constant if capture.constant else Tensor(value, fact)
         if item is None:
             self.fail(node, lambda: f"{name} ({value.name!r}) is not a constant", 0)
         elif capture.is_scalar and not self._acts_as_scalar(item, slot):

@@ -73,7 +73,9 @@ class Profiler(Observer):
             with self.path.open("a", encoding="utf-8") as file:
                 file.write("".join(f"{line}\n" for line in lines))
         except OSError as error:
-            raise PasslabError(f"Cannot write the profile {self.path}: {error.strerror}.") from error
+            raise PasslabError(
+                f"Cannot write the profile {self.path}: {error.strerror}."
+            ) from error
 
 
 class Dumper(Observer):

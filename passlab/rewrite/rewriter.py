@@ -195,11 +195,11 @@ class Rewriter(Editor):
             for node in draft.nodes:
                 self.insert(node, before)
             for old, new in pairs:
-                node = new.producer()
-                if node is not None and root is not None and node in draft.nodes:
+                made = new.producer()
+                if made is not None and root is not None and made in draft.nodes:
                     self.facts.adopt(new, old)
-                    node.metadata_props.update(root.metadata_props)
-                    node.doc_string = root.doc_string
+                    made.metadata_props.update(root.metadata_props)
+                    made.doc_string = root.doc_string
                 self.replace_value(old, new)
             unused = [value for node in draft.nodes for value in node.outputs]
             self.prune([*draft.constants, *unused, *(old for old, _ in pairs)])

@@ -50,7 +50,7 @@ class Rule(Pass, hooks.Displayable):
         self._parameters = self._check_parameters()
 
     def _check_parameters(self) -> list[str]:
-        names = []
+        names: list[str] = []
         for name, parameter in inspect.signature(self.function).parameters.items():
             if parameter.kind is parameter.VAR_KEYWORD:
                 return list(dict.fromkeys(names + self.capture_names))

@@ -100,7 +100,7 @@ class Output(Term):
 
 
 class Capture(Term):
-    """`var.name` or `const.name`. Write `*var.name` for many inputs, `**var.name` for attributes."""
+    """`var.name` or `const.name`. `*var.name` takes many inputs, and `**var.name` attributes."""
 
     def __init__(self, name: str, constant: bool) -> None:
         self.name, self.constant = name, constant
@@ -263,7 +263,7 @@ class Captures:
         self._capture = functools.partial(Capture, constant=constant)
 
     def __getattr__(self, name: str) -> Capture:
-        if name.startswith("__") or name.startswith(("_repr_", "_ipython_")):
+        if name.startswith(("__", "_repr_", "_ipython_")):
             raise AttributeError(name)
         return self._capture(name)
 

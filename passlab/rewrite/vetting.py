@@ -133,7 +133,9 @@ def check_no_waste(
         kept = [node for node in kept if node not in reached]
         reused = [value.producer() for node in reached for value in node.inputs if value]
     for node in kept:
-        if len(draft.nodes) > len(dying) or (_is_costly(node) and any(map(_is_costly, draft.nodes))):
+        if len(draft.nodes) > len(dying) or (
+            _is_costly(node) and any(map(_is_costly, draft.nodes))
+        ):
             raise Declined(f"the result of {node.op_type} {node.name!r} is needed elsewhere too")
     added = sum(facts[value].nbytes for value in draft.constants)
     if added > _SMALL_COPY_BYTES:

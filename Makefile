@@ -1,0 +1,27 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# On a machine with an NVIDIA GPU: make demo EXTRAS=lab,cuda13
+EXTRAS ?= lab
+
+.PHONY: demo lab test
+
+demo: $(VENV)/.installed-$(EXTRAS)
+	$(BIN)/passlab compare dataset:tiny_encoder
+
+lab: $(VENV)/.installed-$(EXTRAS)
+	$(BIN)/jupyter lab notebooks/01-quickstart.ipynb
+
+test: $(VENV)/.installed-lab,test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -q -n auto
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

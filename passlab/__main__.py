@@ -1,0 +1,3 @@
+from passlab.cli import main
+
+raise SystemExit(main())

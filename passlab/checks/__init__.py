@@ -1,0 +1,1 @@
+"""Finding out whether a pass is right, and where it is not."""

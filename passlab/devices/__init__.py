@@ -1,0 +1,1 @@
+"""`compile`, the Program, and the devices that run plans."""

@@ -1,0 +1,65 @@
+"""Runs plans with NumPy. Every view is the planned one, so a planner's fault shows here too."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from passlab.devices.device import Arrays, Device, Executable, Stored, naming
+from passlab.kernels.memory import Role, View
+from passlab.ops.facts import Array
+from passlab.ops.namespace import NUMPY
+from passlab.planner.plan import Plan
+
+
+def array_in(memory: Array, start: int, view: View) -> Array:
+    """A view as an array, given the bytes that hold its buffer from `start` on."""
+    if not view.size:
+        return np.empty(view.shape, view.dtype)
+    size = view.dtype.itemsize
+    strides = [stride * size for stride in view.strides]
+    return np.ndarray(view.shape, view.dtype, memory, start + view.offset * size, strides)
+
+
+class CpuExecutable(Executable):
+    def __init__(self, plan: Plan, device: CpuDevice) -> None:
+        super().__init__(plan)
+        self._device = device
+        self._arena = np.empty(plan.memory.arena_bytes, np.uint8)
+        self._weights: list[Stored] = []
+        self._inputs, self._outputs = self._arrays(plan.inputs), self._arrays(plan.outputs)
+        self._steps = [(s, self._arrays(s.inputs), self._arrays(s.outputs)) for s in plan.steps]
+
+    def _arrays(self, views: Mapping[Array, View]) -> dict[Array, Array]:
+        return {key: self._array(view) for key, view in views.items()}
+
+    def _array(self, view: View) -> Array:
+        if view.buffer.role is Role.ARENA:
+            return array_in(self._arena, view.buffer.offset, view)
+        self._weights.append(self._device.weight(view.buffer))
+        return array_in(self._weights[-1].memory, 0, view)
+
+    def run(self, inputs: Mapping[str, Array], on_device: bool) -> Arrays:
+        for name, slot in self._inputs.items():
+            slot[...] = inputs[name]
+        self.replay()
+        return {name: slot.copy() for name, slot in self._outputs.items()}
+
+    def replay(self) -> None:
+        step = None
+        with np.errstate(all="ignore"), naming(lambda: step.describe() if step else ""):
+            for step, inputs, outputs in self._steps:
+                for value, result in step.compute(NUMPY, inputs).items():
+                    outputs[value][...] = result
+
+
+class CpuDevice(Device):
+    kind = "cpu"
+    name = "CPU (NumPy)"
+
+    def load(self, plan: Plan) -> Executable:
+        return CpuExecutable(plan, self)
+
+    def store(self, contents: Array) -> Array:
+        return contents.reshape(-1).view(np.uint8)

@@ -1,0 +1,1 @@
+"""The CUDA device: generated kernels, cuBLASLt and cuDNN, replayed as CUDA graphs."""

@@ -1,0 +1,98 @@
+"""What a Program needs from a device."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from passlab.core.errors import DeviceError, InputError, PasslabError
+from passlab.kernels.memory import Buffer
+from passlab.ops.facts import Array
+from passlab.planner.plan import Plan
+
+Arrays = dict[str, Array]
+
+
+class Executable:
+    """A plan with its memory, ready to run."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+
+    def run(self, inputs: Mapping[str, Array], on_device: bool) -> Arrays:
+        """Returns new arrays, on the device if `on_device` and else on the host."""
+        raise NotImplementedError
+
+    def replay(self) -> None:
+        """Runs the steps again on the latest inputs, and copies nothing in or out."""
+        raise NotImplementedError
+
+
+class Stored:
+    """A weight on a device. It keeps its source alive, whose address is its key."""
+
+    def __init__(self, buffer: Buffer, memory: Any) -> None:
+        self.source, self.memory = buffer.source, memory
+
+
+class Device:
+    kind: str
+    name: str
+
+    def __init__(self) -> None:
+        self._weights: weakref.WeakValueDictionary[Hashable, Stored] = weakref.WeakValueDictionary()
+
+    def load(self, plan: Plan) -> Executable:
+        raise NotImplementedError
+
+    def store(self, contents: Array) -> Any:
+        """Moves a contiguous host array to the device."""
+        raise NotImplementedError
+
+    def weight(self, buffer: Buffer) -> Stored:
+        """A weight is stored once, for as long as the plan for any shape holds it."""
+        stored = self._weights.get(buffer.key)
+        if stored is None:
+            stored = self._weights[buffer.key] = Stored(buffer, self.store(buffer.contents()))
+        return stored
+
+    def is_on_device(self, array: Any) -> bool:
+        return False
+
+    def accept(self, array: Any) -> Array:
+        """An input as an array that `Executable.run` takes."""
+        is_foreign = hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray)
+        return np.from_dlpack(array) if is_foreign else np.asarray(array)
+
+    def to_host(self, array: Any) -> Any:
+        return array
+
+    def to_device(self, array: Any) -> Any:
+        return array
+
+    def milliseconds(self, work: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        work()
+        return (time.perf_counter() - start) * 1e3
+
+
+def bad_index(where: str) -> InputError:
+    return InputError(f"An index is out of range in {where}. Check ids and other index inputs.")
+
+
+@contextlib.contextmanager
+def naming(describe: Callable[[], str]) -> Iterator[None]:
+    """Says at which node array code failed."""
+    try:
+        yield
+    except PasslabError:
+        raise
+    except IndexError as error:
+        raise bad_index(describe()) from error
+    except Exception as error:
+        raise DeviceError(f"Cannot run {describe()}: {type(error).__name__}: {error}") from error

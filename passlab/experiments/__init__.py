@@ -1,0 +1,1 @@
+"""Measuring what a pass is worth."""

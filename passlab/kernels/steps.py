@@ -1,0 +1,92 @@
+"""A step: nodes that run as one, with the memory that they read and write."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from passlab.kernels.memory import View
+from passlab.ops import Fact, Operator
+from passlab.ops.evaluation import evaluate
+from passlab.ops.facts import Array
+
+
+class Unsupported(Exception):
+    """An implementation cannot run a step. The message says why."""
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A node with all its shapes known. `operator` is None where we have no array code for it."""
+
+    node: ir.Node
+    operator: Operator | None
+    operands: tuple[ir.Value | None, ...]
+
+
+@dataclass(eq=False)
+class Step:
+    """A step with no operations copies its input to another layout or type."""
+
+    operations: list[Operation]
+    inputs: dict[ir.Value, View]
+    outputs: dict[ir.Value, View]
+    facts: Mapping[ir.Value, Fact]
+    opsets: Mapping[str, int]
+    # Single constant numbers. They take no memory, and are written into a kernel's source.
+    literals: dict[ir.Value, Array] = field(default_factory=dict)
+    fault_flag: View | None = None
+    implementation: str = ""
+    launches: list[Any] = field(default_factory=list)
+    passed_over: dict[str, str] = field(default_factory=dict)  # Implementations, with reasons.
+
+    @property
+    def op_types(self) -> list[str]:
+        return [operation.node.op_type for operation in self.operations] or ["Copy"]
+
+    @property
+    def views(self) -> Iterable[View]:
+        return (*self.inputs.values(), *self.outputs.values())
+
+    def sole_operator(self, kind: Any) -> Any:
+        """The operator, if the step is a single one of this kind. Else it is another's to run."""
+        if len(self.operations) != 1 or not isinstance(self.operations[0].operator, kind):
+            raise Unsupported
+        return self.operations[0].operator
+
+    def operand_views(self, count: int) -> list[Any]:
+        """The views of a sole operator's operands, with None for those that are absent."""
+        views = [None if v is None else self.inputs[v] for v in self.operations[0].operands]
+        return views + [None] * (count - len(views))
+
+    @property
+    def flops(self) -> int:
+        total = 0
+        for operation in self.operations:
+            if operation.operator is not None:
+                operands = [value and self.facts[value].shape for value in operation.operands]
+                results = [self.facts[value].shape for value in operation.node.outputs]
+                total += operation.operator.flops(operands, results) or 0
+        return total
+
+    def describe(self) -> str:
+        names = [f"{each.node.op_type} node {each.node.name!r}" for each in self.operations]
+        return ", ".join(names) or f"the copy of {next(iter(self.inputs)).name!r}"
+
+    def compute(self, xp: Any, inputs: Mapping[ir.Value, Array]) -> dict[ir.Value, Array]:
+        """Runs the operations on arrays as they are stored. Returns the outputs likewise."""
+        values = {v: x.astype(self.facts[v].dtype, copy=False) for v, x in inputs.items()}
+        values.update((value, xp.asarray(x)) for value, x in self.literals.items())
+        for operation in self.operations:
+            node = operation.node
+            if operation.operator is None:
+                results = evaluate(node, self.opsets, values)
+            else:
+                operands = [None if v is None else values[v] for v in operation.operands]
+                types = [self.facts[value].dtype for value in node.outputs]
+                results = operation.operator.apply(xp, operands, types)
+            values.update(zip(node.outputs, results, strict=False))
+        return {v: xp.narrow(values[v], view.dtype) for v, view in self.outputs.items()}

@@ -1,0 +1,75 @@
+"""The plan: all that a device needs to run a graph at one set of shapes. It is only data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from passlab.kernels.memory import Buffer, Order, Role, View
+from passlab.kernels.steps import Operation, Step
+from passlab.ops import dtypes
+from passlab.ops.dtypes import DType
+from passlab.ops.facts import Array
+from passlab.rewrite.records import Span
+
+# How float32 tensors are stored. Arithmetic and accumulation are always in float32.
+PRECISIONS = {
+    "fp32": dtypes.FLOAT32,
+    "tf32": dtypes.FLOAT32,
+    "fp16": dtypes.FLOAT16,
+    "bf16": dtypes.BFLOAT16,
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    device: str  # "cpu" or "cuda"
+    precision: str = "fp32"
+    force: Mapping[str, str] = field(default_factory=dict)
+
+    def stored(self, dtype: DType) -> DType:
+        return PRECISIONS[self.precision] if dtype == dtypes.FLOAT32 else dtype
+
+
+class Segment(NamedTuple):
+    """A graph still to be planned. Its shapes depend on the contents of the inputs `by_value`."""
+
+    model: ir.Model
+    by_value: frozenset[str] = frozenset()
+
+
+class Memory(NamedTuple):
+    """`lower_bound_bytes` is the most that is live at once, which no arena can go below."""
+
+    arena_bytes: int = 0
+    lower_bound_bytes: int = 0
+    weight_bytes: int = 0
+
+
+@dataclass(eq=False)
+class Plan:
+    """The steps run first. Where shapes depend on data, `eager` and then `rest` follow."""
+
+    target: Target
+    operations: list[Operation]
+    results: list[ir.Value]
+    constants: dict[str, Array]  # Results, and inputs of what follows, that need no step.
+    eager: list[ir.Node]
+    rest: Segment | None
+    opsets: Mapping[str, int]
+
+    # What the stages have decided. With none of them, each node is a step in the plain layout.
+    fused_into: dict[ir.Node, ir.Node] = field(default_factory=dict)
+    aliases: set[ir.Node] = field(default_factory=set)
+    orders: dict[ir.Value, Order] = field(default_factory=dict)
+    placed: bool = False
+
+    steps: list[Step] = field(default_factory=list)
+    inputs: dict[str, View] = field(default_factory=dict)
+    outputs: dict[str, View] = field(default_factory=dict)
+    faults: Buffer = field(default_factory=lambda: Buffer("faults", 0, Role.FAULTS))
+    memory: Memory = field(default_factory=Memory)
+    spans: list[Span] = field(default_factory=list)

@@ -1,0 +1,114 @@
+"""The stages of `compile`, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from passlab.graph.provenance import history
+from passlab.kernels import registry
+from passlab.kernels.steps import Step
+from passlab.ops import Fact
+from passlab.passes import constants, pipelines
+from passlab.planner.arena import measure_memory, reuse_memory
+from passlab.planner.builder import Builder, Stage
+from passlab.planner.epilogues import fuse_epilogues
+from passlab.planner.fusion import fuse_kernels
+from passlab.planner.layouts import choose_layouts, make_views
+from passlab.planner.lowering import build_steps
+from passlab.planner.plan import Plan, Segment, Target
+from passlab.rewrite.driver import RuleSet
+from passlab.rewrite.execution import Execution
+from passlab.rewrite.manager import Manager, collector_paused
+from passlab.rewrite.observers import standard_observers
+from passlab.rewrite.passes import Pass, graph_pass
+from passlab.rewrite.rewriter import Rewriter
+
+# A constant may grow to this size, or to a few times its source's, to save computing it each run.
+_PRECOMPUTED_BYTES = 1 << 24
+# The operators of the source model that each private one stands for.
+_STANDS_FOR = {"Linear": ("MatMul", "Gemm"), "FusedConv": ("Conv",)}
+
+
+@graph_pass(uses_editor_only=True)
+def evaluate_shapes(graph: Rewriter) -> None:
+    """Works out shape arithmetic on the host."""
+    constants.fold_known_values(graph)
+
+
+@graph_pass(uses_editor_only=True)
+def precompute_constants(graph: Rewriter) -> None:
+    """Computes once whatever depends only on weights and shapes, such as masks and tables."""
+
+    def is_worthwhile(node: ir.Node, size: int) -> bool:
+        given = sum(graph.facts[value].nbytes for value in node.inputs if value is not None)
+        return size <= max(_PRECOMPUTED_BYTES, 4 * given)
+
+    constants.fold_where(graph, is_worthwhile)
+
+
+def _forced(step: Step, force: Mapping[str, str]) -> str | None:
+    nodes = [operation.node for operation in step.operations]
+    names = [name for node in nodes for name in (str(node.name), *history(node)[0])]
+    names += [name for node in nodes for name in (node.op_type, *_STANDS_FOR.get(node.op_type, ()))]
+    return next((force[name] for name in names if name in force), None)
+
+
+@Stage
+def choose_implementations(plan: Plan, graph: Builder) -> None:
+    """Picks a library call, a generated kernel or array code for each step."""
+    target = plan.target
+    for step in plan.steps:
+        if not step.implementation:
+            registry.choose(
+                step, target.device, _forced(step, target.force) if target.force else None
+            )
+
+
+def stages() -> Manager:
+    """The default stages. Change the manager as you like, and pass it to `compile(stages=...)`."""
+    operators = ["fuse_layer_norm", "fuse_rms_norm", "fold_norm_scale", "fold_norm_shift"]
+    operators += ["fuse_gelu", "fuse_gelu_tanh"]
+    return Manager(
+        "stages",
+        [
+            RuleSet("fuse_operators", operators),
+            fuse_epilogues(),
+            precompute_constants,
+            fuse_kernels,
+            make_views,
+            choose_layouts,
+            build_steps,
+            reuse_memory,
+        ],
+    )
+
+
+def plain_stages() -> Manager:
+    """A kernel for each node, as it is written."""
+    return Manager("stages", [build_steps, reuse_memory])
+
+
+def _build(
+    model: ir.Model, chosen: Pass, target: Target, inputs: Mapping[str, Fact] | None
+) -> Builder:
+    """Runs the chosen stages between those that no program can do without."""
+    first = [pipelines.preparation()] if inputs is None else []
+    last = [build_steps, choose_implementations, measure_memory]
+    manager = Manager("compile", [*first, evaluate_shapes, chosen, *last])
+    with collector_paused():
+        builder = Builder(model.clone(), Execution(standard_observers()), target, inputs)
+        builder.execution.run(manager, builder)
+    return builder
+
+
+def prepare(model: ir.Model, chosen: Pass, target: Target) -> Segment:
+    """Does the work that all shapes share."""
+    return Segment(_build(model, chosen, target, None).ir)
+
+
+def make_plan(segment: Segment, chosen: Pass, target: Target, inputs: Mapping[str, Fact]) -> Plan:
+    builder = _build(segment.model, chosen, target, inputs)
+    builder.plan.spans = builder.execution.spans
+    return builder.plan
