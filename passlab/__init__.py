@@ -13,18 +13,32 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from passlab import datasets as datasets
     from passlab import passes as passes
+    from passlab.checks import testing as testing
+    from passlab.checks.verification import Verdict as Verdict
+    from passlab.checks.verification import verify as verify
     from passlab.core.errors import PasslabError as PasslabError
     from passlab.core.errors import VerificationError as VerificationError
+    from passlab.devices import backend as backend
     from passlab.devices.compiling import compile as compile
     from passlab.devices.program import Program as Program
+    from passlab.experiments.ablation import ablate as ablate
     from passlab.experiments.comparison import Comparison as Comparison
     from passlab.experiments.comparison import compare as compare
+    from passlab.experiments.searching import search as search
+    from passlab.experiments.sweeping import sweep as sweep
     from passlab.graph.model import Model as Model
     from passlab.graph.model import load as load
     from passlab.graph.model import save as save
+    from passlab.ops.base import Kind as Kind
+    from passlab.ops.base import Operator as Operator
+    from passlab.ops.facts import Fact as Fact
     from passlab.passes import pipelines as pipelines
     from passlab.passes.pipelines import optimize as optimize
+    from passlab.passes.replaying import replay as replay
+    from passlab.planner.builder import Stage as Stage
+    from passlab.planner.costs import cost as cost
     from passlab.planner.stages import stages as stages
+    from passlab.reports.reporting import report as report
     from passlab.rewrite.config import PassConfig as PassConfig
     from passlab.rewrite.driver import RuleSet as RuleSet
     from passlab.rewrite.manager import Manager as Manager
@@ -40,16 +54,34 @@ if TYPE_CHECKING:
     from passlab.rewrite.terms import optional as optional
     from passlab.rewrite.terms import require as require
     from passlab.rewrite.terms import var as var
+    from passlab.views.display import diff as diff
+    from passlab.views.display import view as view
 
-_MODULES = {"datasets": "datasets", "passes": "passes", "pipelines": "passes.pipelines"}
+_MODULES = {
+    "backend": "devices.backend",
+    "datasets": "datasets",
+    "passes": "passes",
+    "pipelines": "passes.pipelines",
+    "testing": "checks.testing",
+}
 _NAMES = {
+    "checks.verification": ["Verdict", "verify"],
     "core.errors": ["PasslabError", "VerificationError"],
     "devices.compiling": ["compile"],
     "devices.program": ["Program"],
+    "experiments.ablation": ["ablate"],
     "experiments.comparison": ["Comparison", "compare"],
+    "experiments.searching": ["search"],
+    "experiments.sweeping": ["sweep"],
     "graph.model": ["Model", "load", "save"],
+    "ops.base": ["Kind", "Operator"],
+    "ops.facts": ["Fact"],
     "passes.pipelines": ["optimize"],
+    "passes.replaying": ["replay"],
+    "planner.builder": ["Stage"],
+    "planner.costs": ["cost"],
     "planner.stages": ["stages"],
+    "reports.reporting": ["report"],
     "rewrite.config": ["PassConfig"],
     "rewrite.driver": ["RuleSet"],
     "rewrite.manager": ["Manager"],
@@ -58,6 +90,7 @@ _NAMES = {
     "rewrite.rules": ["Rule", "rule"],
     "rewrite.run": ["Run"],
     "rewrite.terms": ["any_of", "const", "op", "optional", "require", "var"],
+    "views.display": ["diff", "view"],
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 

@@ -11,6 +11,7 @@ HOOKS = {
     "check_rule": "passlab.checks.rule_check:check_rule",
     "display": "passlab.views.display:mime_bundle",
     "plot": "passlab.views.charts:plot",
+    "save_rewrites": "passlab.passes.replaying:save_rewrites",
     "svg": "passlab.views.drawing:model_svg",
 }
 

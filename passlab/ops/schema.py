@@ -53,10 +53,11 @@ def standard_signature(domain: str, op_type: str, version: int) -> Signature | N
     if not onnx.defs.has(op_type, version, domain):
         return None
     schema = onnx.defs.get_schema(op_type, version, domain)
-    inputs, attributes, types = schema.inputs, schema.attributes, _tensor_types()
+    inputs, types = schema.inputs, _tensor_types()
+    attributes: dict[str, Any] = schema.attributes
     return Signature(
         inputs=tuple(formal.name for formal in inputs),
-        attributes={name: ir.AttributeType(a.type.value) for name, a in attributes.items()},
+        attributes={name: ir.AttributeType[a.type.name] for name, a in attributes.items()},
         defaults={
             name: attribute_value(ir.serde.deserialize_attribute(a.default_value))
             for name, a in attributes.items()

@@ -114,6 +114,10 @@ class Run(hooks.Displayable):
     def save(self, path: PathLike, *, external_data: bool | None = None) -> None:
         self.model.save(path, external_data=external_data)
 
+    def save_rewrites(self, path: PathLike) -> None:
+        """Writes the rewrites to a file, for `passlab.replay`."""
+        hooks.call("save_rewrites", self, path)
+
     def save_trace(self, path: PathLike) -> None:
         """Writes the profile in Chrome's trace format, for Perfetto or chrome://tracing."""
         events = [
