@@ -17,6 +17,8 @@ from passlab.planner.plan import Plan
 
 Arrays = dict[str, Array]
 
+_ALWAYS_FITS_BYTES = 1 << 20
+
 
 class Executable:
     """A plan with its memory, ready to run."""
@@ -32,6 +34,16 @@ class Executable:
         """Runs the steps again on the latest inputs, and copies nothing in or out."""
         raise NotImplementedError
 
+    def finish_building(self) -> None:
+        """Waits for whatever is still being compiled in the background."""
+
+    def close(self) -> None:
+        """Cancels whatever is still being compiled in the background."""
+
+    def step_microseconds(self) -> list[float]:
+        """The time of each step alone, on the latest inputs."""
+        raise NotImplementedError
+
 
 class Stored:
     """A weight on a device. It keeps its source alive, whose address is its key."""
@@ -43,12 +55,30 @@ class Stored:
 class Device:
     kind: str
     name: str
+    copies_weights = False
 
     def __init__(self) -> None:
         self._weights: weakref.WeakValueDictionary[Hashable, Stored] = weakref.WeakValueDictionary()
 
     def load(self, plan: Plan) -> Executable:
         raise NotImplementedError
+
+    def free_bytes(self) -> int:
+        import psutil
+
+        return int(psutil.virtual_memory().available)
+
+    def check_fits(self, plan: Plan) -> None:
+        """Refuses a plan before any of its memory is allocated."""
+        weights = sum(b.nbytes for key, b in plan.weights().items() if key not in self._weights)
+        arena = plan.memory.arena_bytes
+        weights = weights if self.copies_weights else 0
+        if arena + weights > _ALWAYS_FITS_BYTES and arena + weights > (free := self.free_bytes()):
+            raise DeviceError(
+                f"The program needs {(arena + weights) / 1e6:,.0f} MB ({arena / 1e6:,.0f} for "
+                f"activations and {weights / 1e6:,.0f} for weights), but {self.name} has "
+                f"{free / 1e6:,.0f} MB free. Use smaller inputs or a lower precision."
+            )
 
     def store(self, contents: Array) -> Any:
         """Moves a contiguous host array to the device."""

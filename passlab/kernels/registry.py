@@ -11,6 +11,8 @@ from passlab.kernels import convolution, gemm, generation
 from passlab.kernels.steps import Step, Unsupported
 from passlab.ops import dtypes
 
+LIBRARY, GENERATED, ARRAY_CODE, HOST = 300, 200, 100, 0
+
 
 @dataclass(frozen=True)
 class ArrayLaunch:
@@ -21,24 +23,28 @@ class ArrayLaunch:
 
 
 class Implementation(NamedTuple):
-    """`launches` raises Unsupported: with a reason, or with none if the step is not its kind."""
+    """`launches` raises Unsupported: with a reason, or with none if the step is not its kind.
+
+    The highest priority is tried first. What is above GENERATED is checked on the device.
+    """
 
     name: str
+    priority: int
     launches: Callable[[Step], Sequence[Any]]
 
 
-def _array_code(step: Step) -> list[ArrayLaunch]:
+def array_code(step: Step) -> list[ArrayLaunch]:
     for operation in step.operations:
         if operation.operator is None:
             raise Unsupported(f"{operation.node.op_type} has no array code here")
     return [ArrayLaunch(step, on_host=False)]
 
 
-def _cupy_code(step: Step) -> list[ArrayLaunch]:
+def cupy_code(step: Step) -> list[ArrayLaunch]:
     for view in step.views:
         if view.dtype not in dtypes.ORDINARY - {dtypes.BFLOAT16}:
             raise Unsupported(f"it does not handle {view.dtype}")
-    return _array_code(step)
+    return array_code(step)
 
 
 def _on_host(step: Step) -> list[ArrayLaunch]:
@@ -47,27 +53,32 @@ def _on_host(step: Step) -> list[ArrayLaunch]:
 
 IMPLEMENTATIONS: dict[str, list[Implementation]] = {
     "cuda": [
-        Implementation("cublaslt", gemm.cublaslt_calls),
-        Implementation("cudnn", convolution.cudnn_graphs),
-        Implementation("cudnn+generated", convolution.cudnn_then_epilogue),
-        Implementation("generated", generation.kernels_for),
-        Implementation("array", _cupy_code),
-        Implementation("host", _on_host),
+        Implementation("cublaslt", LIBRARY, gemm.cublaslt_calls),
+        Implementation("cudnn", LIBRARY, convolution.cudnn_graphs),
+        Implementation("cudnn+generated", LIBRARY - 10, convolution.cudnn_then_epilogue),
+        Implementation("generated", GENERATED, generation.kernels_for),
+        Implementation("array", ARRAY_CODE, cupy_code),
+        Implementation("host", HOST, _on_host),
     ],
-    "cpu": [Implementation("numpy", _array_code), Implementation("reference", _on_host)],
+    "cpu": [
+        Implementation("numpy", ARRAY_CODE, array_code),
+        Implementation("reference", HOST, _on_host),
+    ],
 }
 
 
 def choose(step: Step, device: str, forced: str | None = None) -> None:
     """Gives a step the best implementation that has not been passed over."""
-    for name, launches in IMPLEMENTATIONS[device]:
+    for name, priority, launches in sorted(IMPLEMENTATIONS[device], key=lambda i: -i.priority):
         if name in step.passed_over or forced not in (None, name):
             continue
         try:
-            step.launches, step.implementation = list(launches(step)), name
-            return
+            step.launches = list(launches(step))
         except Unsupported as unsupported:
             if reason := str(unsupported):
                 step.passed_over[name] = reason
+        else:
+            step.implementation, step.is_plain = name, priority <= GENERATED
+            return
     reasons = "; ".join(step.passed_over.values()) or "it is for other operators"
     raise DeviceError(f"{step.describe()} cannot run on {forced or device!r}: {reasons}.")

@@ -39,7 +39,11 @@ class Step:
     # Single constant numbers. They take no memory, and are written into a kernel's source.
     literals: dict[ir.Value, Array] = field(default_factory=dict)
     fault_flag: View | None = None
+    # The steps of one phase may run at the same time, if they are on different streams.
+    phase: int = 0
+    stream: int = 0
     implementation: str = ""
+    is_plain: bool = True  # Whether that comes straight from the operators' own description.
     launches: list[Any] = field(default_factory=list)
     passed_over: dict[str, str] = field(default_factory=dict)  # Implementations, with reasons.
 
@@ -71,6 +75,16 @@ class Step:
                 results = [self.facts[value].shape for value in operation.node.outputs]
                 total += operation.operator.flops(operands, results) or 0
         return total
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that must pass through memory. A Gather reads only what it picks."""
+        written = sum(view.touched_bytes for view in self.outputs.values())
+        tables = {each.operands[0] for each in self.operations if "Gather" in each.node.op_type}
+        return written + sum(
+            min(view.touched_bytes, written) if value in tables else view.touched_bytes
+            for value, view in self.inputs.items()
+        )
 
     def describe(self) -> str:
         names = [f"{each.node.op_type} node {each.node.name!r}" for each in self.operations]

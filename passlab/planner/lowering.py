@@ -165,6 +165,7 @@ def build_steps(plan: Plan, graph: Builder) -> None:
         plan.outputs[str(value.name)] = lowering.converted(
             value, fact.dtype, plain_order(fact.rank)
         )
+    plan.set_order([[step] for step in plan.steps])
     plan.faults.nbytes = len(plan.steps) * dtypes.INT32.itemsize
     for number, step in enumerate(plan.steps):
         step.fault_flag = View(plan.faults, dtypes.INT32, (), (), number)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -29,6 +29,7 @@ class Target:
     device: str  # "cpu" or "cuda"
     precision: str = "fp32"
     force: Mapping[str, str] = field(default_factory=dict)
+    autotune: bool = True
 
     def stored(self, dtype: DType) -> DType:
         return PRECISIONS[self.precision] if dtype == dtypes.FLOAT32 else dtype
@@ -65,6 +66,8 @@ class Plan:
     fused_into: dict[ir.Node, ir.Node] = field(default_factory=dict)
     aliases: set[ir.Node] = field(default_factory=set)
     orders: dict[ir.Value, Order] = field(default_factory=dict)
+    concatenated: set[ir.Node] = field(default_factory=set)  # Their parts are written in place.
+    channels_first: set[ir.Node] = field(default_factory=set)  # Convolutions.
     placed: bool = False
 
     steps: list[Step] = field(default_factory=list)
@@ -73,3 +76,14 @@ class Plan:
     faults: Buffer = field(default_factory=lambda: Buffer("faults", 0, Role.FAULTS))
     memory: Memory = field(default_factory=Memory)
     spans: list[Span] = field(default_factory=list)
+
+    def set_order(self, phases: Sequence[Sequence[Step]]) -> None:
+        """Replaces the steps. Tensors must be placed in the arena afterwards."""
+        self.steps, self.placed = [step for phase in phases for step in phase], False
+        for number, phase in enumerate(phases):
+            for step in phase:
+                step.phase, step.stream = number, 0
+
+    def weights(self) -> dict[Hashable, Buffer]:
+        buffers = (view.buffer for step in self.steps for view in step.inputs.values())
+        return {buffer.key: buffer for buffer in buffers if buffer.role is Role.WEIGHT}
