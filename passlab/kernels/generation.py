@@ -50,7 +50,8 @@ Formula = Callable[[Tracer], Traced]
 
 def kernels_for(step: Step) -> list[KernelLaunch]:
     for operation in step.operations:
-        if operation.operator is None or operation.operator.kind is Kind.GENERAL:
+        operator = operation.operator
+        if operator is None or (operator.kind is Kind.GENERAL and not operator.traced):
             raise Unsupported(f"{operation.node.op_type} has no generated kernel")
 
     def formula(value: ir.Value) -> Formula:

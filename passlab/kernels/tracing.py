@@ -162,6 +162,9 @@ class Tracer:
         result.known = array.item()
         return result
 
+    def stored(self, x: Traced) -> Traced:
+        return x
+
     def known_scalar(self, x: Traced) -> Any:
         return x.known if x.size == 1 else None
 
@@ -331,3 +334,6 @@ class Tracer:
         y = self.reduce_windows("add", left * right, 1)
         rows, columns = y.shape[-2:]
         return y.reshape((*y.shape[:-2], *[rows] * (a.ndim > 1), *[columns] * (b.ndim > 1)))
+
+    def integer_matmul(self, a: Traced, b: Traced) -> Traced:
+        return self.matmul(a.astype(dtypes.INT32), b.astype(dtypes.INT32))

@@ -1,12 +1,14 @@
 """What is known about each operator: its shape rule, its array code and how it uses memory."""
 
 from passlab.ops import (
+    attention,
     convolution,
     creation,
     elementwise,
     indexing,
     normalization,
     products,
+    quantization,
     reduction,
     views,
 )
@@ -18,6 +20,7 @@ __all__ = [
     "Fact",
     "Kind",
     "Operator",
+    "attention",
     "bind",
     "convolution",
     "creation",
@@ -26,6 +29,7 @@ __all__ = [
     "lookup",
     "normalization",
     "products",
+    "quantization",
     "reduction",
     "views",
 ]

@@ -28,7 +28,7 @@ class Kind(enum.Enum):
     ROWS = "each result from a whole row"
     WINDOW = "each result from a neighbourhood"
     PRODUCT = "a matrix product or convolution"
-    GENERAL = "anything else; its array code is not traced into kernels"
+    GENERAL = "anything else; it is never fused"
 
 
 class Operator:
@@ -57,6 +57,12 @@ class Operator:
     moves_symbols: ClassVar[bool] = False
     # Whether `infer` can do without the ranks of the operands.
     needs_ranks: ClassVar[bool] = True
+    # Whether each run gives other results, so that it must not be computed ahead of time.
+    is_random: ClassVar[bool] = False
+    # For `Kind.GENERAL`: whether `array` can be traced after all, into kernels that are not fused.
+    traced: ClassVar[bool] = False
+    # Whether `array` also takes and gives numbers of 8 bits and fewer that NumPy lacks.
+    narrow_types: ClassVar[bool] = False
 
     version: int
     outputs: int

@@ -88,7 +88,9 @@ def patches(xp: Any, x: Array, sweeps: Sequence[Sweep], fill: Any) -> Array:
     return windows[(..., *starts, *(slice(None, None, s.dilation) for s in sweeps))]
 
 
-def convolve(xp: Any, x: Array, w: Array, sweeps: Sequence[Sweep], groups: int) -> Array:
+def convolve(
+    xp: Any, x: Array, w: Array, sweeps: Sequence[Sweep], groups: int, multiply: Any = None
+) -> Array:
     """A convolution as matrix products. It is fastest when x and w are channels-last."""
     rank, counts = len(sweeps), [s.count for s in sweeps]
     position, tap = range(2, 2 + rank), range(2 + rank, 2 + 2 * rank)
@@ -97,24 +99,34 @@ def convolve(xp: Any, x: Array, w: Array, sweeps: Sequence[Sweep], groups: int) 
     rows = patches(xp, x, sweeps, 0).transpose((0, *position, *tap, 1))
     rows = rows.reshape((points, taps, groups, inputs)).transpose((2, 0, 1, 3))
     filters = w.transpose((0, *position, 1)).reshape((groups, outputs, taps * inputs))
-    y = xp.matmul(rows.reshape((groups, points, taps * inputs)), filters.transpose((0, 2, 1)))
+    multiply = multiply or xp.matmul
+    y = multiply(rows.reshape((groups, points, taps * inputs)), filters.transpose((0, 2, 1)))
     y = y.transpose((1, 0, 2)).reshape((x.shape[0], *counts, w.shape[0]))
     return y.transpose((0, rank + 1, *range(1, rank + 1)))
 
 
-class Conv(Sliding):
-    kind = Kind.PRODUCT
+class Filtering(Sliding, abstract=True):
     group: int = 1
-    activation = ""
 
-    def infer(self, x: Fact, w: Fact, *epilogue: Any) -> Fact:
+    def filtered_shape(self, x: Fact, w: Fact) -> tuple[Any, ...]:
         if dims.equal(x.shape[1], w.shape[1] * self.group) is False:
             raise ValueError(f"an input of {x} does not fit weights of {w} in {self.group} groups")
         kernel = self.kernel_shape or w.shape[2:]
         if not dims.is_static(kernel):
-            return Fact(x.dtype, (x.shape[0], w.shape[0], *(None for _ in kernel)))
+            return (x.shape[0], w.shape[0], *(None for _ in kernel))
         counts = (sweep.count for sweep in self.sweeps(x.shape, kernel))
-        return Fact(x.dtype, (x.shape[0], w.shape[0], *counts))
+        return (x.shape[0], w.shape[0], *counts)
+
+    def flops(self, operands: Any, results: Any) -> Any:
+        return dims.product((2, *operands[1][1:], *results[0]))
+
+
+class Conv(Filtering):
+    kind = Kind.PRODUCT
+    activation = ""
+
+    def infer(self, x: Fact, w: Fact, *epilogue: Any) -> Fact:
+        return Fact(x.dtype, self.filtered_shape(x, w))
 
     def array(
         self, xp: Any, x: Array, w: Array, bias: Array = None, residual: Array = None
@@ -122,9 +134,6 @@ class Conv(Sliding):
         y = convolve(xp, x, w, self.sweeps(x.shape, w.shape[2:]), self.group)
         bias = None if bias is None else bias.reshape(along(1, y.ndim))
         return finish(xp, y, bias, residual, self.activation)
-
-    def flops(self, operands: Any, results: Any) -> Any:
-        return dims.product((2, *operands[1][1:], *results[0]))
 
 
 class FusedConv(Conv):

@@ -12,6 +12,8 @@ import onnx_ir as ir
 DType = np.dtype[Any]
 
 BOOL = np.dtype(np.bool_)
+UINT8 = np.dtype(np.uint8)
+INT16 = np.dtype(np.int16)
 INT32 = np.dtype(np.int32)
 INT64 = np.dtype(np.int64)
 FLOAT16 = np.dtype(np.float16)
@@ -22,8 +24,20 @@ FLOAT64 = np.dtype(np.float64)
 HALVES = frozenset({FLOAT16, BFLOAT16})
 FLOATS = HALVES | {FLOAT32, FLOAT64}
 INTEGERS = frozenset(np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8))
-# The types that our own array code computes with. The rest go to onnx.reference.
+# The types that all our array code computes with.
 ORDINARY = FLOATS | INTEGERS | {BOOL}
+# These take a byte each in memory, and are only converted from and to.
+SMALL_INTEGERS = frozenset(
+    np.dtype(getattr(ml_dtypes, name)) for name in ("int4", "uint4", "int2", "uint2")
+)
+MINIFLOATS = frozenset(
+    np.dtype(getattr(ml_dtypes, f"float{name}"))
+    for name in (
+        *("8_e4m3fn", "8_e4m3fnuz", "8_e5m2", "8_e5m2fnuz", "8_e8m0fnu"),
+        *("6_e2m3fn", "6_e3m2fn", "4_e2m1fn"),
+    )
+)
+NARROW = SMALL_INTEGERS | MINIFLOATS
 
 
 @functools.cache
@@ -49,8 +63,8 @@ def limits(dtype: DType) -> tuple[Any, Any]:
     """The values that no other value of this type is below and above."""
     if dtype == BOOL:
         return False, True
-    if dtype in INTEGERS:
-        return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    if dtype in INTEGERS or dtype in SMALL_INTEGERS:
+        return int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max)
     return -np.inf, np.inf
 
 

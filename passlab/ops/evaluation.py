@@ -32,7 +32,9 @@ def handles(operator: Operator | None, types: Sequence[Any]) -> bool:
     """Whether our own array code covers a node whose operands and results have these types."""
     if operator is None or any(dtype is None for dtype in types):
         return False
-    return operator.kind in (Kind.RESHAPE, Kind.VIEW) or dtypes.ORDINARY.issuperset(types)
+    if operator.kind in (Kind.RESHAPE, Kind.VIEW) or dtypes.ORDINARY.issuperset(types):
+        return True
+    return operator.narrow_types and (dtypes.ORDINARY | dtypes.NARROW).issuperset(types)
 
 
 def evaluate(

@@ -12,6 +12,9 @@ import numpy as np
 from passlab.ops import dtypes
 from passlab.ops.facts import Array
 
+# Sums of this many products of bytes stay below 2**24, so float32 holds them exactly.
+_EXACT_TERMS = 256
+
 
 class Namespace:
     """NumPy or CuPy, with the few functions that neural networks need and they lack."""
@@ -38,6 +41,18 @@ class Namespace:
     def truncate_divide(self, a: Array, b: Array) -> Array:
         """Integer division as in C, which rounds towards zero."""
         return (a - self.fmod(a, b)) // b
+
+    def integer_matmul(self, a: Array, b: Array) -> Array:
+        """The exact int32 product of numbers from -255 to 255, at the speed of a float product."""
+        a, b = a.astype(dtypes.FLOAT32), b.astype(dtypes.FLOAT32)
+        starts = range(0, max(a.shape[-1], 1), _EXACT_TERMS)
+        parts = (slice(start, start + _EXACT_TERMS) for start in starts)
+        products = (a[..., part] @ (b[..., part, :] if b.ndim > 1 else b[part]) for part in parts)
+        return functools.reduce(self.add, (each.astype(dtypes.INT32) for each in products))
+
+    def stored(self, x: Array) -> Array:
+        """Marks what a kernel should write to memory, rather than compute again for each use."""
+        return x
 
     def known_scalar(self, x: Array) -> Any:
         """The number that `x` holds, if it is just one and is at hand on the host."""

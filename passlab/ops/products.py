@@ -19,10 +19,11 @@ def product_shape(a: Any, b: Any) -> Any:
     return dims.broadcast_shapes(a[:-2], b[:-2]) + a[-2:-1] + (b[-1:] if len(b) > 1 else ())
 
 
-def matmul(xp: Any, a: Array, b: Array) -> Array:
+def matmul(xp: Any, a: Array, b: Array, multiply: Any = None) -> Array:
+    multiply = multiply or xp.matmul
     if a.ndim > 2 and b.ndim == 2 and a.size:  # One large product beats many small ones.
-        return xp.matmul(a.reshape((-1, a.shape[-1])), b).reshape((*a.shape[:-1], b.shape[1]))
-    return xp.matmul(a, b)
+        return multiply(a.reshape((-1, a.shape[-1])), b).reshape((*a.shape[:-1], b.shape[1]))
+    return multiply(a, b)
 
 
 def finish(xp: Any, y: Array, bias: Array, residual: Array, activation: str) -> Array:
