@@ -17,7 +17,7 @@ class OnnxRuntime:
 
     def __init__(self, model: ModelLike, optimizer: bool = False) -> None:
         ort = import_extra("onnxruntime", "lab", "Running on ONNX Runtime")
-        self.model = load(model)
+        self.model, self.optimizer = load(model), optimizer
         self.name = (
             f"ONNX Runtime {ort.__version__} (CPU, optimizer {'on' if optimizer else 'off'})"
         )
