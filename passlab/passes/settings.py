@@ -1,0 +1,39 @@
+"""Reading a node's settings, whether its opset has them as attributes or as inputs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnx_ir as ir
+
+from passlab.ops.base import signature
+from passlab.ops.schema import attribute_value
+from passlab.rewrite.rewriter import Rewriter
+from passlab.rewrite.terms import require
+
+
+def input_at(node: ir.Node, position: int) -> ir.Value | None:
+    return node.inputs[position] if position < len(node.inputs) else None
+
+
+def attributes(node: ir.Node) -> dict[str, Any]:
+    return {name: attribute_value(attribute) for name, attribute in node.attributes.data.items()}
+
+
+def setting(node: ir.Node, name: str, graph: Rewriter) -> Any:
+    """An attribute, its default, or the contents of the input of that name, which must be fixed.
+
+    Returns None for what is absent, and a list for a vector.
+    """
+    if name in node.attributes.data:
+        value = attribute_value(node.attributes.data[name])
+        return list(value) if isinstance(value, tuple) else value
+    found = signature(node.domain, node.op_type, graph.facts.version(node))
+    if found is None or name not in found.inputs:
+        return found and found.defaults.get(name)
+    given = input_at(node, found.inputs.index(name))
+    if given is None:
+        return None
+    contents = graph.constant(given)
+    require(contents is not None, f"{name} is not a constant")
+    return contents.tolist()
