@@ -30,6 +30,22 @@ class Old:
 
     def __init__(self, node: ir.Node, graph: Rewriter) -> None:
         self.node, self.graph = node, graph
+        self._inputs, self._attributes = node.inputs, dict(node.attributes)
+        self._constants: list[ir.Value | None] = []
+
+    def restore(self) -> None:
+        """Undoes the edits of a conversion that has failed halfway."""
+        self.node.resize_inputs(len(self._inputs))
+        for position, value in enumerate(self._inputs):
+            self.node.replace_input_with(position, value)
+        self.node.attributes.clear()
+        self.node.attributes.update(self._attributes)
+
+    def release(self) -> None:
+        """Removes what the node no longer reads."""
+        if self._constants:
+            self.graph.rewired.append(self.node)
+            self.graph.prune(filter(None, (*self._inputs, *self._constants)))
 
     def input(self, position: int = 0) -> Any:
         value = input_at(self.node, position)
@@ -50,7 +66,8 @@ class Old:
         node, graph = self.node, self.graph
         node.resize_inputs(max(len(node.inputs), position + 1))
         value = None if array is None else graph.add_constant(np.asarray(array), node.op_type)
-        graph.set_input(node, position, value)
+        self._constants.append(value)
+        node.replace_input_with(position, value)
         while node.inputs and node.inputs[-1] is None:
             node.resize_inputs(len(node.inputs) - 1)
 
@@ -337,6 +354,11 @@ def _imply_roi_coordinates(old: Old) -> None:
     name = "coordinate_transformation_mode"
     require(old[name] == "output_half_pixel", "half_pixel needs opset 16")
     old.drop(name)
+
+
+@_at(LOWERING, 18, "OptionalHasElement OptionalGetElement")
+def _take_optionals_only(old: Old) -> None:
+    require(old.input() and old.input().fact.container, "a plain tensor or none needs opset 18")
 
 
 @_at(RAISING, 18, "Split")

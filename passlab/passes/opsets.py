@@ -109,18 +109,20 @@ class _Conversion:
     def _convert(self, node: ir.Node) -> None:
         graph, source = self._graph, self._facts.version(node)
         if node.graph is not None and not _is_unchanged(node.op_type, source, graph.opset):
-            graph.focus = node
+            graph.focus, old = node, Old(node, graph)
             try:
-                self._adapt(node, source, graph.opset)
+                self._adapt(old, source, graph.opset)
             except Declined:
+                old.restore()
                 node.version = source
                 if not self._decompose(node, source):
                     raise
+            old.release()
             self._settle()
         node.version = None
 
-    def _adapt(self, node: ir.Node, source: int, target: int) -> None:
-        graph, old = self._graph, Old(node, self._graph)
+    def _adapt(self, old: Old, source: int, target: int) -> None:
+        graph, node = self._graph, old.node
         for version, change in (RAISING if source < target else LOWERING).get(node.op_type, ()):
             crossed = min(source, target) < version <= max(source, target)
             if crossed and (replacement := change(old)) is not None:
