@@ -126,7 +126,7 @@ def _only_the_first_output(old: Old) -> None:
 
 @_at(RAISING, 10, "TopK")
 def _k_as_input(old: Old) -> None:
-    old.set_input(1, np.int64([old["k"]]))
+    old.set_input(1, np.array([old["k"]], np.int64))
     old.drop("k")
 
 
@@ -146,7 +146,7 @@ def _resize(old: Old, x: Any, scales: Any, rounding: str) -> Any:
     mode = old["mode"]
     if old.graph.opset == 10:
         return op.Resize(x, scales, mode=mode)
-    roi = np.float32([]) if old.graph.opset < 13 else None
+    roi = np.zeros(0, np.float32) if old.graph.opset < 13 else None
     settings = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
     return op.Resize(x, roi, scales, mode=mode, **settings)
 
@@ -189,7 +189,7 @@ def _drop_placeholders(old: Old) -> None:
 def _add_placeholders(old: Old) -> None:
     for position in (1, 2):
         if old.input(position) is None:
-            old.set_input(position, np.float32([]))
+            old.set_input(position, np.zeros(0, np.float32))
 
 
 @_at(RAISING, 11, "Scatter")
@@ -217,7 +217,7 @@ def _fill_as_attribute(old: Old) -> None:
 @_at(LOWERING, 18, "Pad")
 def _pad_every_axis(old: Old) -> None:
     if old.input(3) is not None:
-        old.set_input(1, np.int64(Padding.of(old.node, old.graph).pads))
+        old.set_input(1, np.array(Padding.of(old.node, old.graph).pads, np.int64))
         old.set_input(3, None)
 
 
