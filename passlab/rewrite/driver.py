@@ -171,7 +171,7 @@ class RuleSet(Pass):
 
     def apply(self, graph: Rewriter) -> None:
         execution, active = graph.execution, []
-        spans = [execution.open_span(rule.name, graph) for rule in self.rules]
+        spans = [execution.open_span(rule, graph) for rule in self.rules]
         for rule, span in zip(self.rules, spans, strict=True):
             if reason := execution.skip_reason(rule, graph):
                 span.status = reason

@@ -44,12 +44,11 @@ class Execution:
     def now(self) -> float:
         return time.perf_counter() - self._start
 
-    def open_span(self, name: str, graph: Rewriter) -> Span:
-        nodes, rewrites = graph.node_count, len(self.rewrites)
-        self.spans.append(
-            Span((*self.span.path, name), self.now(), nodes, nodes, rewrites, rewrites)
-        )
-        return self.spans[-1]
+    def open_span(self, item: Pass, graph: Rewriter) -> Span:
+        path, nodes, done = (*self.span.path, item.name), graph.node_count, len(self.rewrites)
+        span = Span(path, self.now(), nodes, nodes, done, done, item.is_group, item=item)
+        self.spans.append(span)
+        return span
 
     def skip_reason(self, item: Pass, graph: Rewriter, enabled: bool = True) -> str | None:
         if not config.is_enabled(self.configs, item.name, enabled and item.enabled_by_default):
@@ -62,8 +61,7 @@ class Execution:
 
     def run(self, item: Pass, graph: Rewriter, enabled: bool = True) -> bool:
         """Runs a pass, unless it is switched off. Returns whether it changed the graph."""
-        span = self.open_span(item.name, graph)
-        span.is_group = item.is_group
+        span = self.open_span(item, graph)
         if reason := self.skip_reason(item, graph, enabled):
             span.status = reason
             return False

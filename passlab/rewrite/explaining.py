@@ -21,7 +21,7 @@ from passlab.rewrite.vetting import Invalid
 def _attempts(rule: Rule, model: ModelLike) -> Iterator[tuple[ir.Node, Matcher, Proposal | None]]:
     execution = Execution()
     graph = Rewriter(load(model).ir.clone(), execution)
-    execution.span = execution.open_span(rule.name, graph)
+    execution.span = execution.open_span(rule, graph)
     roots = {call and call.op_type for call in root_calls(rule.patterns[0])}
     with execution.blaming(graph):
         for node in graph.find():

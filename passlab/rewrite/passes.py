@@ -31,6 +31,10 @@ class Pass:
     needs_static_shapes = False
     # A promise not to change the IR behind the editor's back, which saves looking for such changes.
     uses_editor_only = False
+    # The relative error that a lossy pass may cause. Verification allows for it.
+    tolerance = 0.0
+    # Whether it is meant to change what the model takes or gives. Verification steps over it.
+    changes_interface = False
     is_group = False
 
     def __init_subclass__(cls) -> None:
@@ -71,7 +75,7 @@ class Pass:
 
 
 class FunctionPass(Pass):
-    def __init__(self, function: Callable[[Rewriter], Any], **properties: bool) -> None:
+    def __init__(self, function: Callable[[Rewriter], Any], **properties: Any) -> None:
         self.function = function
         self.__doc__ = function.__doc__
         self._take_name(name_of(function))
@@ -87,7 +91,12 @@ class FunctionPass(Pass):
 def graph_pass(function: Callable[[Rewriter], Any], /) -> Pass: ...
 @overload
 def graph_pass(
-    *, enabled: bool = ..., needs_static_shapes: bool = ..., uses_editor_only: bool = ...
+    *,
+    enabled: bool = ...,
+    needs_static_shapes: bool = ...,
+    uses_editor_only: bool = ...,
+    tolerance: float = ...,
+    changes_interface: bool = ...,
 ) -> Callable[[Callable[[Rewriter], Any]], Pass]: ...
 def graph_pass(
     function: Any = None,
@@ -96,6 +105,8 @@ def graph_pass(
     enabled: bool = True,
     needs_static_shapes: bool = False,
     uses_editor_only: bool = False,
+    tolerance: float = 0.0,
+    changes_interface: bool = False,
 ) -> Any:
     """Makes a pass of a function that takes the graph and edits it."""
     make = functools.partial(
@@ -103,6 +114,8 @@ def graph_pass(
         enabled_by_default=enabled,
         needs_static_shapes=needs_static_shapes,
         uses_editor_only=uses_editor_only,
+        tolerance=tolerance,
+        changes_interface=changes_interface,
     )
     return make if function is None else make(function)
 

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 from passlab.graph.editor import NodeRecord
+
+if TYPE_CHECKING:
+    from passlab.rewrite.passes import Pass
 
 
 def counted(op_types: Iterable[str]) -> str:
@@ -53,6 +56,7 @@ class Span:
     rewrites: int = 0
     bytes_saved: int = 0
     status: str = "ran"  # Or why it was skipped, or why a loop stopped.
+    item: Pass | None = field(default=None, repr=False, compare=False)
 
     @property
     def name(self) -> str:

@@ -36,10 +36,15 @@ class Rule(Pass, hooks.Displayable):
     uses_editor_only = True
 
     def __init__(
-        self, patterns: Sequence[Any], function: Callable[..., Any], enabled: bool = True
+        self,
+        patterns: Sequence[Any],
+        function: Callable[..., Any],
+        enabled: bool = True,
+        tolerance: float = 0.0,
+        examples: Sequence[Any] = (),
     ) -> None:
         self.patterns, self.function = tuple(patterns), function
-        self.enabled_by_default = enabled
+        self.enabled_by_default, self.tolerance, self.examples = enabled, tolerance, examples
         self.__doc__ = function.__doc__
         self._take_name(function.__name__)
         everything = [part for pattern in patterns for part in parts(pattern)]
@@ -140,15 +145,20 @@ def _depth(pattern: Any) -> int:
     return max((1 + max(map(_depth, call.inputs), default=0) for call in calls), default=0)
 
 
-def rule(*patterns: Any, enabled: bool = True) -> Callable[[Callable[..., Any]], Rule]:
+def rule(
+    *patterns: Any, enabled: bool = True, tolerance: float = 0.0, examples: Sequence[Any] = ()
+) -> Callable[[Callable[..., Any]], Rule]:
     """Makes a rule of a function that takes the pattern's captures and returns the replacement.
 
     Several patterns must match together, sharing their captures, and get a result each. With
-    `enabled=False` the rule runs only where a config enables it.
+    `enabled=False` the rule runs only where a config enables it. A lossy rule states the relative
+    error that it may cause as its `tolerance`. `examples` help `check` where chance does not lead
+    to a match: each is a model, a graph in ONNX's text format, or a dict that gives some of the
+    captures a shape (as a tuple) or a value.
     """
     if not patterns or not all(isinstance(pattern, Term) for pattern in patterns):
         raise PasslabError("@rule needs a pattern, as in @rule(op.Relu(op.Relu(var.x))).")
-    return lambda function: Rule(patterns, function, enabled)
+    return lambda function: Rule(patterns, function, enabled, tolerance, examples)
 
 
 def needed_producers(call: Call | None) -> frozenset[str]:
