@@ -2,31 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from passlab.core.errors import InputError
-from passlab.graph.interface import example_shapes
-from passlab.graph.model import ModelLike, load
-from passlab.graph.shapes import Facts
+from passlab.core import dims
+from passlab.core.errors import InputError, unknown_name
+from passlab.graph.interface import bind_sizes, example_shapes
+from passlab.graph.model import Model, ModelLike, load
+from passlab.graph.shapes import Facts, declared
 from passlab.graph.structure import is_op
-from passlab.ops import dtypes
+from passlab.ops import Fact, dtypes
 from passlab.ops.facts import Array
+from passlab.ops.inference import fact_of_type
 
-_KEEPS_VALUES = (
-    "Cast",
-    "Identity",
-    "Reshape",
-    "Squeeze",
-    "Unsqueeze",
-    "Flatten",
-    "Transpose",
-    "Slice",
-    "Expand",
-    "Tile",
-)
+Inputs = dict[str, Array]
+
+_KEEPS_VALUES = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose")
+_PICKS_VALUES = ("Slice", "Expand", "Tile", "Gather", "Concat")
+
+
+class Recipe(NamedTuple):
+    """How to make up one set of inputs."""
+
+    sizes: Sequence[int]  # For dynamic batches, lengths and image sides.
+    seed: int = 0
+    sign: int = 0  # Of all floats, or 0 for both signs.
+    scale: float = 1.0
+    distinct: bool = False  # Whether dimensions with different names get different sizes.
 
 
 def _table_sizes(value: ir.Value, facts: Facts) -> list[int]:
@@ -38,7 +44,7 @@ def _table_sizes(value: ir.Value, facts: Facts) -> list[int]:
             if position == 1 and table is not None and is_op(node, "Gather", "GatherElements"):
                 shape = facts[table].shape
                 sizes.append(shape and shape[node.attributes.get_int("axis", 0)])
-            elif position == 0 and is_op(node, *_KEEPS_VALUES):
+            elif position == 0 and is_op(node, *_KEEPS_VALUES, *_PICKS_VALUES):
                 pending.append(node.outputs[0])
     return [size for size in sizes if isinstance(size, int)]
 
@@ -50,27 +56,127 @@ def _padded_mask(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
     return (np.arange(length) < kept).reshape(shape)
 
 
-def example_inputs(
-    model: ModelLike, sizes: Sequence[int] = (1, 16, 32), seed: int = 0
-) -> dict[str, Array]:
-    """`sizes` are for dynamic batches, lengths and image sides."""
-    source, rng = load(model), np.random.default_rng(seed)
-    declared, facts = source.inputs, Facts(source.ir)
-    shapes, inputs = example_shapes(declared, sizes), {}
-    for value in source.ir.graph.inputs:
-        name = str(value.name)
-        if name not in declared:
-            continue
-        dtype, shape = declared[name].dtype, shapes.get(name, ())
-        if dtype is None or dtype.kind == "O":
+class InputMaker:
+    """Makes up inputs for one model."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._values = {str(value.name): value for value in model.ir.graph.inputs}
+        self._declared = {name: self._element(name, fact) for name, fact in model.inputs.items()}
+
+    @staticmethod
+    def _element(name: str, fact: Fact) -> Fact:
+        """The fact of a tensor, or of the tensors in a sequence or optional."""
+        if fact.container is not None and not fact.container.HasField("map_type"):
+            inside = getattr(fact.container, str(fact.container.WhichOneof("value"))).elem_type
+            fact = fact_of_type(inside, {})
+        if fact.dtype is None:
             raise InputError(f"Cannot make up a value for input {name!r}. Pass `inputs`.")
-        if "mask" in name.lower():
-            array = _padded_mask(rng, shape)
-        elif dtype in dtypes.INTEGERS and "length" in name.lower():
-            array = np.full(shape, sizes[1])
-        elif dtype in dtypes.INTEGERS or dtype == dtypes.BOOL:
-            array = rng.integers(0, min(_table_sizes(value, facts), default=2), shape)
-        else:
-            array = rng.normal(size=shape)
-        inputs[name] = np.asarray(array).astype(dtype)
-    return inputs
+        return fact
+
+    @functools.cached_property
+    def _facts(self) -> Facts:
+        return Facts(self._model.ir)
+
+    def make(self, recipe: Recipe) -> Inputs:
+        rng, shapes, inputs = np.random.default_rng(recipe.seed), self._shapes(recipe), {}
+        for name, fact in self._declared.items():
+            array = np.asarray(self._contents(name, shapes[name], recipe, rng)).astype(fact.dtype)
+            is_sequence = isinstance(self._values[name].type, ir.SequenceType)
+            inputs[name] = (
+                [array, array[::-1].copy() if array.ndim else array] if is_sequence else array
+            )
+        return inputs
+
+    def _shapes(self, recipe: Recipe) -> dict[str, tuple[int, ...]]:
+        shapes = example_shapes(self._declared, recipe.sizes)
+        sizes = bind_sizes(self._declared, shapes)
+        if recipe.distinct:
+            for dim, size in list(sizes.items()):
+                while list(sizes.values()).count(size) > 1:
+                    sizes[dim] = size = size + 1
+        # A decoder with a cache wants a mask over the cached positions and the new ones.
+        cached = [shape[2] for name, shape in shapes.items() if "past" in name and len(shape) == 4]
+        new = [f.shape[1] for n, f in self._declared.items() if "ids" in n and len(shapes[n]) == 2]
+        for name, fact in self._declared.items():
+            total = fact.shape[-1] if fact.shape else None
+            if cached and new and "mask" in name and total in sizes and total != new[0]:
+                sizes[total] = cached[0] + sizes.get(new[0], new[0] or recipe.sizes[1])
+        return {
+            name: tuple(map(sizes.get, self._declared[name].shape or (), shape))
+            for name, shape in shapes.items()
+        }
+
+    def _contents(
+        self, name: str, shape: tuple[int, ...], recipe: Recipe, rng: np.random.Generator
+    ) -> Any:
+        dtype, words = self._declared[name].dtype, name.lower()
+        if dtype.kind == "O":
+            return rng.choice(["a", "model", "of", "words"], shape)
+        if dtype == dtypes.BOOL and dims.product(shape) == 1:
+            # Flags count in binary from one seed to the next, and so go through all settings.
+            flags = [each for each, fact in self._declared.items() if fact.dtype == dtypes.BOOL]
+            return np.full(shape, ~recipe.seed >> flags.index(name) % 5 & 1)
+        if "mask" in words:
+            return _padded_mask(rng, shape)
+        if dtype == dtypes.BOOL:
+            return rng.integers(0, 2, shape)
+        if dtype in dtypes.INTEGERS:
+            if "len" in words and len(shape) < 2:  # The first is full, and the others are padded.
+                length = recipe.sizes[1]
+                return np.maximum(length - np.arange(np.prod(shape, dtype=int)), 1).reshape(shape)
+            return rng.integers(*self._integer_range(name, dtype, recipe), shape)
+        if "scale" in words:
+            return rng.uniform(0.5, 1.0, shape)
+        numbers = rng.normal(scale=recipe.scale, size=shape)
+        return recipe.sign * np.abs(numbers) if recipe.sign else numbers
+
+    def _integer_range(self, name: str, dtype: dtypes.DType, recipe: Recipe) -> tuple[int, int]:
+        lowest, highest = dtypes.limits(dtype)
+        if tables := _table_sizes(self._values[name], self._facts):
+            return 0, min(*tables, highest)
+        if dtype.itemsize == 1:
+            return lowest, highest + 1
+        # Nothing says what is valid. Most recipes play safe, and one tries both signs.
+        return (1, 4) if recipe.sign > 0 else (max(lowest, -9), 10) if recipe.sign else (0, 2)
+
+    def overriding(self, inputs: Inputs) -> Iterator[Inputs]:
+        """The same inputs, with other values for the initializers that a caller may override."""
+        rng, changed = np.random.default_rng(0), {}
+        for name, value in self._values.items() if self._model.ir.ir_version >= 4 else ():
+            default = None if value.const_value is None else value.const_value.numpy()
+            if default is not None and default.dtype in dtypes.FLOATS:
+                other = default * rng.uniform(0.5, 0.9, default.shape) + 0.1 * (default == 0)
+                changed[name] = np.asarray(other).astype(default.dtype)
+            elif default is not None and default.dtype == dtypes.BOOL:
+                changed[name] = np.asarray(~default)
+        if changed:
+            yield {**inputs, **changed}
+
+
+def example_inputs(model: ModelLike, sizes: Sequence[int] = (1, 16, 32), seed: int = 0) -> Inputs:
+    """`sizes` are for dynamic batches, lengths and image sides."""
+    return InputMaker(load(model)).make(Recipe(sizes, seed))
+
+
+def given_inputs(model: Model, inputs: Any) -> list[Inputs]:
+    """Checks a user's inputs, a dict or a list of dicts, and gives them the model's types."""
+    cases = [inputs] if isinstance(inputs, Mapping) else inputs
+    if not (isinstance(cases, Sequence) and cases and all(isinstance(c, Mapping) for c in cases)):
+        raise InputError("`inputs` is a dict of arrays by input name, or a list of such dicts.")
+    facts = {str(value.name): declared(value) for value in model.ir.graph.inputs}
+
+    def typed(name: str, value: Any) -> Any:
+        if name not in facts:
+            raise InputError(unknown_name("input", name, facts))
+        if facts[name].dtype is None:
+            return value
+        array = np.asarray(value)
+        bind_sizes(facts, {name: array.shape})
+        return array.astype(facts[name].dtype, copy=False)
+
+    checked = [{name: typed(name, value) for name, value in case.items()} for case in cases]
+    for case in checked:
+        if missing := [name for name in model.inputs if name not in case]:
+            raise InputError(f"Input {missing[0]!r} is missing from `inputs`.")
+    return checked

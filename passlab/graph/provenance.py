@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 _ORIGIN = "passlab.origin"
 MODULE_KEY = "pkg.torch.onnx.name_scopes"
+_NO_MODULE = ("", "_empty_nn_module_stack_from_metadata_hook")
 
 
 class Origin:
@@ -46,7 +47,7 @@ def module_path(node: ir.Node) -> tuple[str, ...]:
     if scopes is None:
         return tuple(filter(None, (node.name or "").split("/")[:-1]))
     # Each scope repeats the one before it, and the last is the node itself.
-    names = re.findall(r"'([^']+)'", scopes)[:-1]
+    names = [name for name in re.findall(r"'([^']*)'", scopes)[:-1] if name not in _NO_MODULE]
     return tuple(
         name.removeprefix(f"{outer}.") for outer, name in zip(["", *names], names, strict=False)
     )

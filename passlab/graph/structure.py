@@ -45,6 +45,23 @@ def read_values(node: ir.Node) -> list[ir.Value]:
     return values
 
 
+def needed_nodes(graph: ir.Graph, inner: bool = True) -> list[ir.Node]:
+    """The nodes that the outputs depend on, in an order that follows from the wiring alone."""
+    order: list[ir.Node] = []
+    seen: set[ir.Node] = set()
+    pending: list[ir.Value | ir.Node] = list(reversed(graph.outputs))
+    while pending:
+        item = pending.pop()
+        if isinstance(item, ir.Node):
+            for body in subgraphs(item) if inner else ():
+                order += needed_nodes(body)
+            order.append(item)
+        elif (node := item.producer()) is not None and node.graph is graph and node not in seen:
+            seen.add(node)
+            pending += [node, *reversed(read_values(node))]
+    return order
+
+
 def use_count(value: ir.Value) -> int:
     """How many node inputs and graph outputs read a value."""
     # The public `uses()` copies them all, which is quadratic for a widely shared constant.

@@ -130,7 +130,7 @@ class Manager(Pass, hooks.Displayable):
             result = Model(frozen.execute(source.ir, execution), source.name)
         run = Run(source, result, frozen, execution.spans, execution.rewrites, rerun)
         if verify:
-            hooks.call("blame", run, inputs)
+            run.verdict = hooks.call("blame", run, inputs)
         return run
 
     def execute(self, model: ir.Model, execution: Execution) -> ir.Model:

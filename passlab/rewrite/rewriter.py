@@ -42,6 +42,7 @@ class Rewriter(Editor):
         self.any_opset = any_opset
         self.declined = ""
         self.focus: ir.Node | None = None  # Named in the error if the pass fails.
+        self.unwanted: set[str] = set()  # Decomposed operators, which no rewrite may bring back.
         self._editing = False
 
     def find(self, *op_types: str) -> Iterator[ir.Node]:
@@ -149,6 +150,9 @@ class Rewriter(Editor):
                 if term is not None
             ]
             self._vet_nodes(draft)
+            if back := self.unwanted and self.unwanted & {node.op_type for node in draft.nodes}:
+                for op_type in back - {node.op_type for node in (*roots, *matched)}:
+                    raise Declined(f"{op_type} was decomposed on purpose")
             for old, new in pairs if self.execution.validate else ():
                 vetting.check_same_type(old.name, facts[old], facts[new])
             pairs = [pair for pair in pairs if not vetting.changes_nothing(*pair, draft, self)]

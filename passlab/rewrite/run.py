@@ -22,7 +22,12 @@ from passlab.rewrite.records import Rewrite, Span
 
 
 class Run(hooks.Displayable):
-    """`model` is the result and `source` is the input. `log` has every rewrite, in order."""
+    """`model` is the result and `source` is the input. `log` has every rewrite, in order.
+
+    `verdict` is the outcome of `verify=True`.
+    """
+
+    verdict: Any = None
 
     def __init__(
         self,
@@ -128,9 +133,9 @@ class Run(hooks.Displayable):
         with replacing(path) as scratch:
             scratch.write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
 
-    def plot(self) -> Any:
-        """A matplotlib figure of the nodes that each pass removed."""
-        return hooks.call("plot", self)
+    def plot(self, kind: str = "nodes") -> Any:
+        """A matplotlib figure: "nodes" by pass, a "flame" chart of time, or "operators"."""
+        return hooks.call("plot", self, kind)
 
     def __repr__(self) -> str:
         whole = self.spans[0]
