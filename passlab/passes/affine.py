@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from passlab.ops.base import along
 from passlab.ops.facts import Array
+from passlab.passes.rounding import FUSABLE, rounds_differently
 from passlab.rewrite.rules import rule
 from passlab.rewrite.terms import Tensor, const, op, optional, require, var
 
@@ -24,6 +25,7 @@ from passlab.rewrite.terms import Tensor, const, op, optional, require, var
         momentum=var.momentum,
     )
 )
+@rounds_differently
 def fold_batchnorm(
     x: Tensor,
     w: Array,

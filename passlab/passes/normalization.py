@@ -9,10 +9,11 @@ import numpy as np
 from passlab.core import dims
 from passlab.ops import dtypes
 from passlab.ops.facts import Array
+from passlab.passes.rounding import FUSABLE, rounds_differently
 from passlab.rewrite.rules import rule
 from passlab.rewrite.terms import Tensor, Term, any_of, const, op, optional, require, var
 
-_X = var.x.where(dtype=dtypes.HALVES | {dtypes.FLOAT32})
+_X = var.x.where(dtype=FUSABLE)
 
 
 def _over_root_mean_square(x: Term) -> Term:
@@ -38,6 +39,7 @@ def _as_row(vector: Array, x: Tensor, row: tuple[int, ...]) -> Array:
 
 
 @rule(_over_root_mean_square(_X - op.ReduceMean(_X, axes=var.axes)))
+@rounds_differently
 def fuse_layer_norm(x: Tensor, axes: tuple[int, ...], epsilon: Array) -> Any:
     """(x - mean) / sqrt(variance + epsilon) = LayerNormalization(x)"""
     row = _row_shape(x, axes)
@@ -45,6 +47,7 @@ def fuse_layer_norm(x: Tensor, axes: tuple[int, ...], epsilon: Array) -> Any:
 
 
 @rule(_over_root_mean_square(_X))
+@rounds_differently
 def fuse_rms_norm(x: Tensor, axes: tuple[int, ...], epsilon: Array) -> Any:
     """x / sqrt(mean(x * x) + epsilon) = RMSNormalization(x)"""
     row = _row_shape(x, axes)
@@ -63,6 +66,7 @@ _LAYER_NORM = op.LayerNormalization(
     ).named("y")
     * const.factor
 )
+@rounds_differently
 def fold_norm_scale(
     x: Tensor,
     y: Tensor,
@@ -80,6 +84,7 @@ def fold_norm_scale(
 
 
 @rule(_LAYER_NORM + const.shift)
+@rounds_differently
 def fold_norm_shift(
     x: Tensor, scale: Array, bias: Array, shift: Array, axis: int, settings: dict[str, Any]
 ) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from passlab.core.errors import PasslabError
 from passlab.graph import interface
 from passlab.graph.model import ModelLike
+from passlab.passes.siblings import MergeSiblingMatmuls
 from passlab.rewrite.driver import RuleSet
 from passlab.rewrite.manager import Manager
 from passlab.rewrite.passes import Pass
@@ -19,50 +20,96 @@ def preparation() -> Manager:
     return Manager("prepare", ["inline_functions", "lift_constants", "remove_dead_code"])
 
 
-def cleanup() -> Manager:
-    """Removes nodes, and adds no operator that the model did not use."""
-    simplifications = [
-        "remove_identity",
-        "remove_dropout",
-        "remove_cast",
-        "resolve_cast_like",
-        "remove_reshape",
-        "remove_slice",
-        "remove_neutral_operand",
-        "remove_transpose",
-        "merge_transposes",
-        "merge_reshapes",
-        "freeze_reshape_target",
-    ]
-    until_stable = [
-        RuleSet("simplify", simplifications),
+_RESHAPES = [
+    "remove_reshape",
+    "remove_transpose",
+    "merge_transposes",
+    "merge_reshapes",
+    "freeze_reshape_target",
+    "unflatten_transpose",
+]
+_SIMPLIFICATIONS = [
+    "remove_identity",
+    "remove_dropout",
+    "remove_cast",
+    "resolve_cast_like",
+    "remove_slice",
+    "remove_neutral_operand",
+    *_RESHAPES,
+]
+_OPERATORS = [
+    "fuse_layer_norm",
+    "fuse_rms_norm",
+    "fold_norm_scale",
+    "fold_norm_shift",
+    "fuse_gelu",
+    "fuse_gelu_tanh",
+    "fuse_swish",
+    "fuse_hard_sigmoid",
+    "fuse_hard_gate",
+    "fuse_hard_swish",
+    "fuse_softplus",
+    "fuse_mish",
+    "fuse_sigmoid",
+    "fuse_leaky_relu",
+    "fuse_softmax",
+    "fuse_rotary_embedding",
+    "fuse_rotary_halves",
+    "fuse_attention",
+    "fold_attention_scale",
+    "share_attention_heads",
+    "mark_causal_attention",
+]
+
+
+def _tidying() -> list[Pass | str]:
+    return [
+        RuleSet("simplify", _SIMPLIFICATIONS),
+        "unpack_sequences",
         "fold_constants",
         "share_shape_values",
         "deduplicate_constants",
         "merge_duplicate_nodes",
     ]
-    return Manager("cleanup", [preparation(), Manager("until_stable", until_stable, repeat=True)])
 
 
-def fusion() -> RuleSet:
+def cleanup() -> Manager:
+    """Removes what is needless or can be computed ahead of time."""
+    return Manager("cleanup", [preparation(), Manager("until_stable", _tidying(), repeat=True)])
+
+
+def fusion() -> Manager:
     """Replaces several nodes by one operator, where the opset has it."""
-    return RuleSet(
+    rules = ["fold_batchnorm", "unflatten_product", *_OPERATORS, "absorb_attention_transposes"]
+    return Manager(
         "fusion",
         [
-            "fold_batchnorm",
-            "fuse_layer_norm",
-            "fuse_rms_norm",
-            "fold_norm_scale",
-            "fold_norm_shift",
-            "fuse_gelu",
-            "fuse_gelu_tanh",
+            RuleSet("fuse_operators", [*rules, *_RESHAPES]),
+            "merge_sibling_matmuls",
+            "hoist_above_split",
+            "merge_sibling_slices",
+        ],
+    )
+
+
+def compiler_fusion() -> Manager:
+    """The fusions for `compile`, where any operator may be used and a Split costs nothing."""
+    rules = ["unflatten_product", *_OPERATORS, *_RESHAPES]
+    return Manager(
+        "compiler_fusion",
+        [
+            "unpack_sequences",
+            RuleSet("fuse_operators", rules),
+            MergeSiblingMatmuls(pairs=True),
+            "hoist_above_split",
+            "merge_duplicate_nodes",
         ],
     )
 
 
 def default() -> Manager:
     """What `optimize` runs."""
-    return Manager("default", [cleanup(), fusion()])
+    return Manager("default", [cleanup(), Manager("refine", [fusion(), *_tidying()], repeat=True)])
 
 
 class SetInterface(Pass):

@@ -11,7 +11,7 @@ from passlab.core import dims
 from passlab.rewrite.passes import graph_pass
 from passlab.rewrite.rewriter import Rewriter
 from passlab.rewrite.rules import rule
-from passlab.rewrite.terms import Tensor, any_of, op, require, var
+from passlab.rewrite.terms import Tensor, op, require, var
 
 
 def constant_target(source: Sequence[dims.Dim], result: Sequence[dims.Dim]) -> list[int]:
@@ -32,25 +32,6 @@ def constant_target(source: Sequence[dims.Dim], result: Sequence[dims.Dim]) -> l
 def freeze_reshape_target(x: Tensor, shape: Tensor, y: Tensor) -> Any:
     """Gives a Reshape a constant target in place of one computed from shapes"""
     require(shape.constant is None, "the target is a constant already")
-    return op.Reshape(x, constant_target(x.fact.shape or (), y.shape))
-
-
-@rule(
-    op.Reshape(
-        any_of(
-            op.Reshape(var.x, var.first, **var.inner),
-            op.Flatten(var.x, **var.inner),
-            op.Squeeze(var.x, axes=var.axes),
-            op.Unsqueeze(var.x, axes=var.axes),
-        ),
-        var.second,
-        **var.outer,
-    ).named("y")
-)
-def merge_reshapes(x: Tensor, y: Tensor) -> Any:
-    """A Reshape makes any reshaping before it needless"""
-    if x.fact.shape == y.shape:
-        return x
     return op.Reshape(x, constant_target(x.fact.shape or (), y.shape))
 
 

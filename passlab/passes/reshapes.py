@@ -1,0 +1,104 @@
+"""Merging chains of Reshape, Flatten, Squeeze and Unsqueeze, and the work that they enclose."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import onnx_ir as ir
+
+from passlab.core import dims
+from passlab.passes.rounding import rounds_differently
+from passlab.passes.shape_arithmetic import constant_target
+from passlab.passes.sources import RESHAPES, made_by, operand, own_constant
+from passlab.rewrite.rewriter import Rewriter
+from passlab.rewrite.rules import rule
+from passlab.rewrite.terms import Declined, Tensor, Term, any_of, op, optional, require, var
+
+
+def reshaping(x: Any, name: str) -> Term:
+    """A pattern for any operator that only gives `x` another shape. The result is `name`."""
+    shape, how = getattr(var, f"{name}_shape"), getattr(var, f"{name}_how")
+    return any_of(
+        op.Reshape(x, shape, **how),
+        op.Flatten(x, **how),
+        op.Squeeze(x, optional(shape), **how),
+        op.Unsqueeze(x, optional(shape), **how),
+    ).named(name)
+
+
+def _added_axes(short: dims.Shape, long: dims.Shape) -> list[int] | None:
+    """The axes of size 1 that `long` has beyond `short`, if that is all the difference."""
+    added: list[int] = []
+    for axis, size in enumerate(long):
+        kept = axis - len(added)
+        if short[kept : kept + 1] != (size,):
+            added.append(axis)
+    fits = len(added) == len(long) - len(short) and all(long[axis] == 1 for axis in added)
+    return added if fits else None
+
+
+def with_shape(x: Term, before: dims.Shape | None, after: dims.Shape) -> Term:
+    """`x` in another shape, by at most one node with constant arguments. Declines otherwise."""
+    if before == after:
+        return x
+    if before is not None:
+        if axes := _added_axes(before, after):
+            return op.Unsqueeze(x, axes=axes)
+        if axes := _added_axes(after, before):
+            return op.Squeeze(x, axes=axes)
+    return op.Reshape(x, constant_target(before or (), after))
+
+
+def reshaped(x: Tensor, shape: dims.Shape, graph: Rewriter) -> Term:
+    """`x` in another shape. Where that needs more than one node, its own source may do better."""
+    if node := made_by(x, *RESHAPES):
+        source = operand(node, 0, graph)
+        with contextlib.suppress(Declined):
+            return with_shape(source, source.fact.shape, shape)
+    return with_shape(x, x.fact.shape, shape)
+
+
+@rule(reshaping(reshaping(var.x, "inner"), "y"))
+def merge_reshapes(x: Tensor, y: Tensor, node: ir.Node, graph: Rewriter) -> Any:
+    """Of two reshapings in a row, only the second counts"""
+    with contextlib.suppress(Declined):
+        return with_shape(x, x.fact.shape, y.shape)
+    require(node.op_type == "Reshape", "no constant gives the shape")
+    how: Any = graph.operator(node)
+    # A zero copies a size of the tensor in between.
+    stands_alone = how and (how.allowzero or all(n != 0 and dims.is_named(n) for n in how.shape))
+    require(stands_alone, "the target may refer to the shape in between")
+    return op.Reshape(x, node.inputs[1], allowzero=how.allowzero)
+
+
+@rule(reshaping(op.Transpose(reshaping(var.x, "flat"), perm=var.perm), "y"))
+def unflatten_transpose(x: Tensor, flat: Tensor, perm: tuple[int, ...], y: Tensor) -> Any:
+    """A Transpose of the last axes needs no Reshapes to merge and restore the axes before them"""
+    fixed = next((axis for axis, source in enumerate(perm) if axis != source), len(perm))
+    offset = x.rank - flat.rank
+    require(fixed + offset >= 0 and x.shape[fixed + offset :] == flat.shape[fixed:], "axes change")
+    wide = [*range(fixed + offset), *(axis + offset for axis in perm[fixed:])]
+    require(y.shape == tuple(x.shape[axis] for axis in wide), "the axes are not restored")
+    return op.Transpose(x, perm=wide)
+
+
+_ROWS = reshaping(var.x, "rows")
+_W = var.w.where(rank=2)
+
+
+@rule(reshaping(any_of(op.Gemm(_ROWS, _W, optional(var.b), transB=var.t), _ROWS @ _W), "y"))
+@rounds_differently
+def unflatten_product(
+    x: Tensor, rows: Tensor, w: Tensor, b: Tensor | None, t: int, y: Tensor, graph: Rewriter
+) -> Any:
+    """Reshape(Gemm(Reshape(x), w, b)) = MatMul(x, w) + b"""
+    require(rows.rank == 2 and (b is None or b.rank < 2), "it is not a product of rows")
+    require(not t or own_constant(w.ir, graph) is not None, "the weights would need a Transpose")
+    depth, columns = rows.shape[1], w.shape[0 if t else 1]
+    # The rows keep the arrangement that one side gives them, and are reshaped for the other.
+    outer = x.shape[:-1] if x.shape[-1:] == (depth,) else y.shape[:-1]
+    before, after = (*outer, depth), (*outer, columns)
+    require(len(outer) > 1 and (x.shape == before or y.shape == after), "both sides cut rows")
+    product = with_shape(x, x.shape, before) @ (w.constant.T if t else w)
+    return with_shape(product if b is None else product + b, after, y.shape)
