@@ -49,6 +49,8 @@ def _with_contents(
 ) -> list[Fact]:
     """Adds the contents of small results, where those of the inputs are known."""
     first = results[0]
+    if operator.is_random:
+        return results
     if first.constant is not None or first.symbols is not None or not first.is_small:
         return results
     given = [fact for fact in inputs if fact is not None]

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from passlab.ops.base import along
 from passlab.ops.facts import Array
-from passlab.passes.rounding import FUSABLE, rounds_differently
+from passlab.passes.rounding import rounds_differently
 from passlab.rewrite.rules import rule
 from passlab.rewrite.terms import Tensor, const, op, optional, require, var
 

@@ -90,7 +90,9 @@ def _masking(found: Any, graph: Rewriter) -> dict[str, Any]:
             total = masks.above_lowest(total, found.q.dtype, graph)
         if shape[-2:] != lengths:
             total = op.Expand(total, op.Concat(size_of(found.q, -2), size_of(found.v, -2), axis=0))
-    return {"attn_mask": op.Unsqueeze(total, axes=[1]) if found.q.rank == len(shape) == 3 else total}
+    return {
+        "attn_mask": op.Unsqueeze(total, axes=[1]) if found.q.rank == len(shape) == 3 else total
+    }
 
 
 @rule(_weights() @ var.v)
@@ -177,7 +179,7 @@ def _split_into_heads(name: str) -> Term:
 
 
 def _joined(x: Tensor, cos: Tensor | None = None, sin: Any = None, how: Any = None) -> Term:
-    """[batch, length, heads, size] as [batch, length, heads * size], rotated if there are tables."""
+    """The heads of each position side by side, rotated if there are tables."""
     require(dims.is_static(x.shape[2:]), "the heads are not of fixed number and size")
     flat = op.Reshape(x, [0, 0, x.shape[2] * x.shape[3]])
     if cos is None:

@@ -42,7 +42,7 @@ def _is_marked(array: Array) -> Array:
 
 
 def _constant_side(array: Array) -> str | None:
-    marked, past = _is_marked(array), np.tri(*array.shape[-2:], dtype=bool)
+    marked, past = _is_marked(array), np.tri(*array.shape[-2:], dtype=np.bool_)
     if (array[~marked] != 0).any():
         return None
     return PAST if (marked == past).all() else FUTURE if (marked != past).all() else None

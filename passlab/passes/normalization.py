@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from passlab.core import dims
-from passlab.ops import dtypes
 from passlab.ops.facts import Array
 from passlab.passes.rounding import FUSABLE, rounds_differently
 from passlab.rewrite.rules import rule

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
-from passlab.core.errors import PasslabError
 from passlab.graph import interface
 from passlab.graph.model import ModelLike
+from passlab.passes.opsets import ConvertOpset
 from passlab.passes.siblings import MergeSiblingMatmuls
 from passlab.rewrite.driver import RuleSet
 from passlab.rewrite.manager import Manager
@@ -34,6 +35,8 @@ _SIMPLIFICATIONS = [
     "remove_cast",
     "resolve_cast_like",
     "remove_slice",
+    "remove_pad",
+    "merge_pads",
     "remove_neutral_operand",
     *_RESHAPES,
 ]
@@ -80,7 +83,14 @@ def cleanup() -> Manager:
 
 def fusion() -> Manager:
     """Replaces several nodes by one operator, where the opset has it."""
-    rules = ["fold_batchnorm", "unflatten_product", *_OPERATORS, "absorb_attention_transposes"]
+    rules = [
+        "fold_batchnorm",
+        "fold_pad_into_conv",
+        "fold_pad_into_pool",
+        "unflatten_product",
+        *_OPERATORS,
+        "absorb_attention_transposes",
+    ]
     return Manager(
         "fusion",
         [
@@ -107,15 +117,26 @@ def compiler_fusion() -> Manager:
     )
 
 
+def decomposition() -> RuleSet:
+    """Spells out operators that a back end lacks. Each rule is off until a config enables it."""
+    operators = "gelu hard_swish softplus reduce_l1 reduce_l2 layer_norm rms_norm trilu"
+    operators += " depth_to_space space_to_depth bidirectional pad matmul"
+    return RuleSet("decompose", [f"decompose_{name}" for name in operators.split()])
+
+
 def default() -> Manager:
     """What `optimize` runs."""
-    return Manager("default", [cleanup(), Manager("refine", [fusion(), *_tidying()], repeat=True)])
+    return Manager(
+        "default",
+        [cleanup(), Manager("refine", [fusion(), decomposition(), *_tidying()], repeat=True)],
+    )
 
 
 class SetInterface(Pass):
     """Pins the shapes of inputs, and trims the model to the named outputs."""
 
     uses_editor_only = True
+    changes_interface = True
 
     def __init__(self, shapes: interface.Shapes | None, outputs: Sequence[str] | None) -> None:
         self.shapes, self.outputs = shapes, outputs
@@ -136,10 +157,12 @@ def optimize(
     shapes: interface.Shapes | None = None,
     outputs: Sequence[str] | None = None,
     verify: bool = False,
+    inputs: Any = None,
 ) -> Run:
     """Runs the default pipeline. The opset, the interface and dynamic dimensions stay, unless
     `opset`, `outputs` or `shapes` say otherwise."""
+    first: list[Pass] = [SetInterface(shapes, outputs)] if shapes or outputs is not None else []
     if opset is not None:
-        raise PasslabError("Changing the opset is not supported yet.")
-    first = [SetInterface(shapes, outputs)] if shapes or outputs is not None else []
-    return Manager("default", [*first, *default().passes]).run(model, verify=verify)
+        first += [preparation(), ConvertOpset(opset)]
+    manager = Manager("default", [*first, *default().passes])
+    return manager.run(model, verify=verify, inputs=inputs)

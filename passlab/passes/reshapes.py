@@ -76,11 +76,12 @@ def merge_reshapes(x: Tensor, y: Tensor, node: ir.Node, graph: Rewriter) -> Any:
 def unflatten_transpose(x: Tensor, flat: Tensor, perm: tuple[int, ...], y: Tensor) -> Any:
     """A Transpose of the last axes needs no Reshapes to merge and restore the axes before them"""
     fixed = next((axis for axis, source in enumerate(perm) if axis != source), len(perm))
-    offset = x.rank - flat.rank
-    require(fixed + offset >= 0 and x.shape[fixed + offset :] == flat.shape[fixed:], "axes change")
-    wide = [*range(fixed + offset), *(axis + offset for axis in perm[fixed:])]
-    require(y.shape == tuple(x.shape[axis] for axis in wide), "the axes are not restored")
-    return op.Transpose(x, perm=wide)
+    moved = flat.shape[fixed:]
+    outer = y.shape[: y.rank - len(moved)]
+    arrived = tuple(flat.shape[axis] for axis in perm[fixed:])
+    require(moved and y.shape == (*outer, *arrived), "the moved axes are reshaped")
+    wide = [*range(len(outer)), *(axis - fixed + len(outer) for axis in perm[fixed:])]
+    return op.Transpose(with_shape(x, x.shape, (*outer, *moved)), perm=wide)
 
 
 _ROWS = reshaping(var.x, "rows")

@@ -13,8 +13,8 @@ import onnx_ir as ir
 from passlab.core import dims
 from passlab.graph.structure import is_op
 from passlab.ops.base import along
-from passlab.ops.schema import attribute_value
 from passlab.passes.rounding import feeds_quantizer
+from passlab.passes.settings import attributes
 from passlab.passes.shape_arithmetic import constant_target
 from passlab.passes.sources import Segment, made_by, only_reader, operand, own_constant, segment_of
 from passlab.rewrite.passes import Pass, graph_pass
@@ -26,20 +26,17 @@ def split(x: Term, axis: int, sizes: Sequence[int]) -> list[Any]:
     return op.Split(x, split=list(sizes), axis=axis).outputs(len(sizes))
 
 
-def _settings(node: ir.Node) -> dict[str, Any]:
-    return {name: attribute_value(attribute) for name, attribute in node.attributes.items()}
-
-
 def _columns(node: ir.Node, graph: Rewriter) -> tuple[Hashable, dict[int, Any]] | None:
     """What a product must share with its siblings, and its inputs that have an entry per column."""
     weights = own_constant(node.inputs[1], graph)
     if weights is None or weights.ndim != 2 or graph.constant(node.inputs[0]) is not None:
         return None
-    settings = _settings(node)
+    settings = attributes(node)
     own = {1: weights.T if settings.get("transB") else weights}
     shared: list[Any] = [node.graph, node.op_type, *sorted(settings.items()), weights.dtype]
     for position, value in enumerate(node.inputs):
-        array = own_constant(value, graph) if position > 1 else None
+        # Zero points are mostly all alike, so their copies end up stored once.
+        array = graph.constant(value) if position == 3 else own_constant(value, graph)
         is_per_column = position == {"Gemm": 2, "MatMulInteger": 3}.get(node.op_type)
         if is_per_column and array is not None and array.shape == own[1].shape[1:]:
             own[position] = array
@@ -84,7 +81,7 @@ def _merge(family: dict[ir.Node, dict[int, Any]], graph: Rewriter) -> None:
     inputs: list[Any] = list(first.inputs)
     for position in parts[0]:
         inputs[position] = np.concatenate([part[position] for part in parts], axis=-1)
-    settings = _settings(first)
+    settings = attributes(first)
     inputs[1] = inputs[1].T if settings.get("transB") else inputs[1]
     product = getattr(op, first.op_type)(*inputs, **settings)
     graph.fuse(list(family), split(product, -1, [part[1].shape[1] for part in parts]))
@@ -122,15 +119,17 @@ def _hoist_arithmetic(
 ) -> Hoisted:
     sides = [node.inputs.index(part.ir) for node, part in zip(nodes, parts, strict=True)]
     require(nodes[0].op_type in ("Add", "Mul") or not any(sides))
-    require(all(graph.facts[n.outputs[0]].shape == x.shape for n, x in zip(nodes, parts, strict=True)))
+    require(
+        all(graph.facts[n.outputs[0]].shape == x.shape for n, x in zip(nodes, parts, strict=True))
+    )
     others = [operand(node, 1 - side, graph) for node, side in zip(nodes, sides, strict=True)]
     joined = _joined_operand(others, parts, axis, graph)
     return lambda whole: getattr(op, nodes[0].op_type)(whole, joined), axis
 
 
 def _hoist_unary(nodes: list[ir.Node], parts: list[Tensor], axis: int, graph: Rewriter) -> Hoisted:
-    settings = _settings(nodes[0])
-    require(all(_settings(node) == settings for node in nodes))
+    settings = attributes(nodes[0])
+    require(all(attributes(node) == settings for node in nodes))
     if nodes[0].op_type == "Transpose":
         require("perm" in settings)
         axis = settings["perm"].index(axis)
@@ -174,7 +173,7 @@ def _hoisted(
 
 @graph_pass(uses_editor_only=True)
 def hoist_above_split(graph: Rewriter) -> None:
-    """Does before a Split, once, what is done to each of its parts: a bias, Reshape or Transpose."""
+    """Does once, before a Split, what is done to each part: a bias, Reshape or Transpose."""
     pending = list(graph.find("Split"))[::-1]
     while pending:
         node = pending.pop()

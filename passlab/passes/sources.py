@@ -44,7 +44,11 @@ def own_constant(value: ir.Value | None, graph: Rewriter) -> Array:
     """The contents of a constant that one node can change without the file growing, or None."""
     if value is None or (array := graph.constant(value)) is None:
         return None
-    return array if graph.facts[value].is_small or (is_stored(value) and use_count(value) == 1) else None
+    return (
+        array
+        if graph.facts[value].is_small or (is_stored(value) and use_count(value) == 1)
+        else None
+    )
 
 
 def size_of(x: Tensor, axis: int) -> Any:
@@ -74,10 +78,11 @@ def segment_of(x: Tensor, graph: Rewriter) -> Segment | None:
         if not dims.is_static((*sizes, source.shape[axis])):
             return None
         return Segment(source, axis, sum(sizes[:index]), sum(sizes[: index + 1]))
-    (axis, bounds), *others = cut.bounds(source.rank).items() or [(0, (None,))]
+    (axis, bounds), *others = cut.bounds(source.rank).items() or [(0, (None,) * 3)]
     if others or not dims.is_static((*bounds, source.shape[axis])):
         return None
-    taken = static_range(*bounds, source.shape[axis])
+    start, end, step = bounds
+    taken = static_range(start, end, step, source.shape[axis])
     return Segment(source, axis, taken.start, taken.stop) if taken and taken.step == 1 else None
 
 
