@@ -1,0 +1,1 @@
+"""Graphs as pictures: what to draw, where it goes, and the SVG."""

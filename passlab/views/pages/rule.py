@@ -1,0 +1,132 @@
+"""A rule: its pattern, and where it matches or nearly matches in a model."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import onnx_ir as ir
+from markupsafe import Markup
+
+from passlab.graph.model import Model
+from passlab.rewrite.rules import Rule
+from passlab.views.graphs.diagram import Box
+from passlab.views.graphs.patterns import pattern_diagram
+from passlab.views.graphs.svg import draw
+from passlab.views.markup import button, join, muted, table, tag
+from passlab.views.pages.model import ModelPage
+from passlab.views.pages.page import Page, Panes, Request, section, tabs
+
+_MAX_LISTED = 200
+
+
+def _docstring(rule: Rule) -> Markup:
+    paragraphs = inspect.cleandoc(rule.__doc__ or "").split("\n\n")
+    return join(tag("p", paragraph) for paragraph in paragraphs if paragraph)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es'}"
+
+
+class RulePage(Page):
+    is_interactive = False
+
+    def __init__(self, rule: Rule) -> None:
+        self._rule, self.title = rule, rule.name
+        self.subtitle = "rule" if rule.enabled_by_default else "rule, disabled by default"
+
+    def picture(self) -> Markup:
+        return draw(pattern_diagram(self._rule.patterns))
+
+    def summary(self, picture: Markup | None) -> Markup:
+        return join(_docstring(self._rule), picture)
+
+
+class _Place(NamedTuple):
+    """A match with what it becomes, or the node at which a near miss fails with the reason."""
+
+    nodes: list[ir.Node]
+    text: str
+    is_match: bool
+
+
+class MatchesPage(ModelPage):
+    def __init__(self, rule: Rule, model: Model) -> None:
+        super().__init__(model)
+        self._rule, self._tab, by_name = rule, "Model", self.survey.by_name
+        self._matches = [
+            _Place([by_name[name] for name in row.nodes or [row.node]], f"→ {row.becomes}", True)
+            for row in rule.matches(model).itertuples()
+        ]
+        self._matched = {node for place in self._matches for node in place.nodes}
+        # Each node inside a match is also a place where the pattern does not start.
+        self._misses = [
+            _Place([by_name[row.node]], row.reason, False)
+            for row in rule.why_not(model).itertuples()
+            if by_name[row.root] not in self._matched
+        ]
+        self._places = [*self._matches[:_MAX_LISTED], *self._misses[:_MAX_LISTED]]
+        self._roots = {place.nodes[0] for place in self._matches}
+        self._chosen: _Place | None = None
+        self._keys_of_place = self.keys
+        self.title = f"{rule.name} on {model.name}"
+        counts = _counted(len(self._matches), "match"), _counted(len(self._misses), "near miss")
+        self.subtitle = " · ".join(counts)
+        if self._places:
+            self.on_place("0")
+
+    def mark(self, box: Box, nodes: list[ir.Node]) -> None:
+        chosen, is_module = self._chosen, "module" in box.style
+        if chosen and not chosen.is_match and chosen.nodes[0] in nodes:
+            box.style, box.badge = f"{box.style} miss", f"✗ {chosen.text[:60]}"
+        elif is_module and (count := sum(node in self._roots for node in nodes)):
+            box.badge = f"✓ {_counted(count, 'match')}"
+        elif not is_module and nodes[0] in self._matched:
+            box.style, box.title = f"{box.style} match", f"✓ {box.title}"
+
+    def on_place(self, position: str) -> None:
+        self._chosen, self._tab = self._places[int(position)], "Model"
+        self.outline.reset()
+        self.show([n for n in self._chosen.nodes if n not in self.survey.constants])
+        self._keys_of_place = self.keys
+        self.redraw()
+
+    def on_tab(self, name: str) -> None:
+        self._tab = name
+
+    def _buttons(self, is_match: bool) -> Iterator[Markup]:
+        for position, place in enumerate(self._places):
+            if place.is_match == is_match:
+                label = tag("span", place.text), muted(place.nodes[0].name)
+                current = place is self._chosen and "true"
+                yield button("place", position, label, class_="pl-row", aria_current=current)
+
+    def panes(self) -> Panes:
+        chooser = tabs(["Model", "Pattern"], self._tab)
+        left = join(
+            _docstring(self._rule),
+            section("Matches", self._buttons(True)),
+            section("Near misses, nearest first", self._buttons(False)),
+        )
+        if self._tab == "Pattern":
+            return {"bar": self.bar(chooser), "left": left, "main": RulePage(self._rule).picture()}
+        panes = {**super().panes(), "bar": self.bar(self.tools(), chooser), "left": left}
+        # Until a box is clicked, the list says all that details would, and the graph gets the room.
+        return {**panes, "right": ""} if self.keys is self._keys_of_place else panes
+
+    def summary(self, picture: Markup | None) -> Markup:
+        def listed(column: str, places: list[_Place]) -> Markup | None:
+            rows = [(place.nodes[0].name, place.text) for place in places]
+            return table(["node", column], rows, 5) if rows else None
+
+        tables = listed("matches", self._matches), listed("nearly matches, but", self._misses)
+        return join(_docstring(self._rule), tables, super().summary(picture))
+
+    def answers(self) -> Iterator[tuple[Request, Panes]]:
+        yield from (self.answer("place", str(position)) for position in range(len(self._places)))
+        self._chosen = None
+        self.redraw()
+        yield from (self.answer("tab", name) for name in ("Pattern", "Model"))
+        yield from super().answers()
