@@ -19,17 +19,17 @@ from passlab.ops import dtypes
 from passlab.ops.base import axis_of
 from passlab.ops.creation import constant_array
 from passlab.passes.padding import Padding
-from passlab.passes.settings import attributes, input_at, setting
+from passlab.passes.settings import Site, attributes
 from passlab.passes.sizes import divided, shape_of, size_of
 from passlab.rewrite.rewriter import Rewriter
 from passlab.rewrite.terms import Declined, Tensor, op, require
 
 
-class Old:
+class Old(Site):
     """A node that still has the meaning of its old opset."""
 
     def __init__(self, node: ir.Node, graph: Rewriter) -> None:
-        self.node, self.graph = node, graph
+        super().__init__(node, graph)
         self._inputs, self._attributes = node.inputs, dict(node.attributes)
         self._constants: list[ir.Value | None] = []
 
@@ -46,13 +46,6 @@ class Old:
         if self._constants:
             self.graph.rewired.append(self.node)
             self.graph.prune(filter(None, (*self._inputs, *self._constants)))
-
-    def input(self, position: int = 0) -> Any:
-        value = input_at(self.node, position)
-        return None if value is None else self.graph.tensor(value)
-
-    def __getitem__(self, name: str) -> Any:
-        return setting(self.node, name, self.graph)
 
     def __setitem__(self, name: str, value: Any) -> None:
         self.node.attributes[name] = ir.convenience.convert_attribute(name, value)

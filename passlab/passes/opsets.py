@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from passlab.ops import dtypes
 from passlab.ops.base import signature
 from passlab.ops.schema import LATEST_OPSET, Signature
 from passlab.passes import decompositions
+from passlab.passes.batching import batch
 from passlab.passes.opset_changes import LOWERING, NEW_VALUES, RAISING, Old
 from passlab.passes.settings import attributes
 from passlab.rewrite import vetting
@@ -65,8 +66,8 @@ class ConvertOpset(Pass):
             raise InputError("The opset cannot change unless the model's functions are inlined.")
         graph.refresh_facts()
         # Halfway there is no valid model, so all of it is one rewrite.
-        with graph.rewrite():
-            _Conversion(graph).convert_all(self.opset)
+        with batch(graph) as settle:
+            _Conversion(graph, settle).convert_all(self.opset)
             needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", self.opset)])
             model.ir_version = max(needed, model.ir_version if self.opset > source else 4)
 
@@ -82,9 +83,8 @@ def _is_unchanged(op_type: str, source: int, target: int) -> bool:
 class _Conversion:
     """Until a node is converted, its `version` says in which opset it is to be read."""
 
-    def __init__(self, graph: Rewriter) -> None:
-        self._graph, self._facts = graph, graph.facts
-        self._added: list[ir.Node] = []
+    def __init__(self, graph: Rewriter, settle: Callable[[], None]) -> None:
+        self._graph, self._facts, self._settle = graph, graph.facts, settle
 
     def convert_all(self, target: int) -> None:
         graph = self._graph
@@ -99,12 +99,6 @@ class _Conversion:
                 raise InputError(
                     f"Opset {target} cannot express {describe(node)}: {declined}."
                 ) from None
-        graph.added = self._added
-
-    def _settle(self) -> None:
-        """The editor does not rewire the nodes that it has just added."""
-        self._added += self._graph.added
-        self._graph.added = []
 
     def _convert(self, node: ir.Node) -> None:
         graph, source = self._graph, self._facts.version(node)

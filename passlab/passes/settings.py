@@ -9,7 +9,7 @@ import onnx_ir as ir
 from passlab.ops.base import signature
 from passlab.ops.schema import attribute_value
 from passlab.rewrite.rewriter import Rewriter
-from passlab.rewrite.terms import require
+from passlab.rewrite.terms import Tensor, require
 
 
 def input_at(node: ir.Node, position: int) -> ir.Value | None:
@@ -37,3 +37,21 @@ def setting(node: ir.Node, name: str, graph: Rewriter) -> Any:
     contents = graph.constant(given)
     require(contents is not None, f"{name} is not a constant")
     return contents.tolist()
+
+
+class Site:
+    """A node in its graph. `site["axes"]` is a setting."""
+
+    def __init__(self, node: ir.Node, graph: Rewriter) -> None:
+        self.node, self.graph = node, graph
+
+    def input(self, position: int = 0) -> Any:
+        """A Tensor, or None if the input is absent."""
+        value = input_at(self.node, position)
+        return None if value is None else self.graph.tensor(value)
+
+    def output(self, position: int = 0) -> Tensor:
+        return self.graph.tensor(self.node.outputs[position])
+
+    def __getitem__(self, name: str) -> Any:
+        return setting(self.node, name, self.graph)
