@@ -240,8 +240,12 @@ def transposes() -> Manager:
     local = [remove_transpose, merge_transposes, fold_transpose, merge_reshape_into_transpose]
     # Last, since a Transpose that has become something else can no longer cancel.
     final = [fold_transpose_into_gemm, fold_transpose_after_gemm, transpose_to_reshape]
-    moving = Manager("move_transposes", [RuleSet("join_transposes", local), push_transposes], repeat=True)
-    return Manager("optimize_transposes", [moving, RuleSet("absorb_transposes", final)], repeat=True)
+    moving = Manager(
+        "move_transposes", [RuleSet("join_transposes", local), push_transposes], repeat=True
+    )
+    return Manager(
+        "optimize_transposes", [moving, RuleSet("absorb_transposes", final)], repeat=True
+    )
 
 
 optimize_transposes = transposes()

@@ -137,7 +137,11 @@ class Builder(Random):
         free, parts = self.randrange(len(shape) + 1), []
         for axis, size in enumerate(shape):
             copies = x.shape[axis : axis + 1] == (size,) and self.chance()
-            parts.append(self.constant([-1 if axis == free else 0]) if axis == free or copies else self.size(size))
+            parts.append(
+                self.constant([-1 if axis == free else 0])
+                if axis == free or copies
+                else self.size(size)
+            )
         return Value(self.op("Reshape", x, self.op("Concat", *parts, axis=0)), tuple(shape))
 
     def transpose(self, x, perm):
@@ -210,7 +214,9 @@ def binary(b, x):
 
 @step()
 def select(b, x):
-    mask = b.constant(b.numbers.random([size[0] if fixed(size) else 1 for size in x.shape]) < 0.5, bool)
+    mask = b.constant(
+        b.numbers.random([size[0] if fixed(size) else 1 for size in x.shape]) < 0.5, bool
+    )
     mask = b.op("Not", mask) if b.chance() else mask
     return x._replace(name=b.op("Where", mask, *b.sample([x, b.partner(x)], 2)))
 
@@ -362,10 +368,19 @@ def expand(b, x):
     sizes = [ONE, (2, 2), *DYNAMIC.values()]
     shape = [b.choice(sizes) if size == ONE else size for size in (ONE,) * b.chance(0.3) + x.shape]
     own = [size for size in x.shape if size != ONE]
-    target = b.shape([ONE if size in own and old != ONE and b.chance() else size for size, old in zip(shape, (ONE, *x.shape)[-len(shape) :], strict=False)])
+    target = b.shape(
+        [
+            ONE if size in own and old != ONE and b.chance() else size
+            for size, old in zip(shape, (ONE, *x.shape)[-len(shape) :], strict=False)
+        ]
+    )
     if b.chance():  # As PyTorch spells out a size of -1.
-        ones = b.op("ConstantOfShape", b.op("Shape", target), value=helper.make_tensor("", 7, [1], [1]))
-        target = b.op("Where", b.op("Equal", target, b.op("Mul", ones, b.constant(-1))), ones, target)
+        ones = b.op(
+            "ConstantOfShape", b.op("Shape", target), value=helper.make_tensor("", 7, [1], [1])
+        )
+        target = b.op(
+            "Where", b.op("Equal", target, b.op("Mul", ones, b.constant(-1))), ones, target
+        )
     return Value(b.op("Expand", x, target), tuple(shape))
 
 
@@ -383,10 +398,14 @@ def add_size_arithmetic(b, x):
     need(x.rank)
     number = b.size(b.choice(sizes))
     for _ in range(b.randint(1, 3)):
-        kind = b.choice(["Add", "Sub", "Sub", "Mul", "Div", *["Mod", "Min", "Max"] * (b.opset >= 12)])
+        kind = b.choice(
+            ["Add", "Sub", "Sub", "Mul", "Div", *["Mod", "Min", "Max"] * (b.opset >= 12)]
+        )
         other = b.size(b.choice(sizes)) if b.chance() else b.constant([b.choice([1, 2, 3, -2])])
         number = b.op(kind, number, other)
-    return x._replace(name=b.op("Add", x, b.op("Tanh", b.op("Div", b.op("Cast", number, to=1), b.scalar(9)))))
+    return x._replace(
+        name=b.op("Add", x, b.op("Tanh", b.op("Div", b.op("Cast", number, to=1), b.scalar(9))))
+    )
 
 
 @step()
@@ -406,7 +425,9 @@ def multiply(b, x):
     need(fixed(x.shape[-1]))
     depth, width = x.shape[-1][0], b.choice([1, 2, 4])
     if x.rank == 2 and b.chance():
-        name = b.op("Gemm", x, b.weight(width, depth), b.weight(width), transB=1, alpha=0.5, beta=2.0)
+        name = b.op(
+            "Gemm", x, b.weight(width, depth), b.weight(width), transB=1, alpha=0.5, beta=2.0
+        )
     else:
         w = b.op("Transpose", b.weight(width, depth)) if b.chance() else b.weight(depth, width)
         name = b.op("MatMul", x, w)
@@ -418,7 +439,10 @@ def window(b, x):
     need(x.rank in (3, 4) and fixed(x.shape[1]))
     spatial, kernel, channels = x.rank - 2, b.choice([1, 2, 3]), x.shape[1][0]
     pads = [b.randrange(kernel) for _ in range(2 * spatial)] if b.chance() else [0] * 2 * spatial
-    sizes = [tuple(n + pads[i] + pads[i + spatial] - kernel + 1 for n in size) for i, size in enumerate(x.shape[2:])]
+    sizes = [
+        tuple(n + pads[i] + pads[i + spatial] - kernel + 1 for n in size)
+        for i, size in enumerate(x.shape[2:])
+    ]
     need(min(map(min, sizes)) > 0)
     settings = {"pads": pads, "kernel_shape": [kernel] * spatial}
     if b.chance(0.6):
@@ -443,8 +467,12 @@ def resize(b, x):
     need(x.rank == 4)
     scales, mode = [1, 1, 2, b.choice([1, 3])], b.choice(["nearest", "linear"])
     roi = [] if b.opset < 11 else [b.constant([], np.float32) if b.opset < 13 else ""]
-    name = b.op("Upsample" if b.opset < 10 else "Resize", x, *roi, b.constant(scales, np.float32), mode=mode)
-    return Value(name, tuple(product([size, (n, n)]) for size, n in zip(x.shape, scales, strict=True)))
+    name = b.op(
+        "Upsample" if b.opset < 10 else "Resize", x, *roi, b.constant(scales, np.float32), mode=mode
+    )
+    return Value(
+        name, tuple(product([size, (n, n)]) for size, n in zip(x.shape, scales, strict=True))
+    )
 
 
 @step()
@@ -476,12 +504,20 @@ def random_model(seed):
     def info(value, shape):
         return helper.make_tensor_value_info(value.name, onnx.TensorProto.FLOAT, shape)
 
-    inputs = [info(y, [b.choice([names[n]] * 5 + [None]) if n in names else n[0] for n in y.shape]) for y in b.inputs]
+    inputs = [
+        info(y, [b.choice([names[n]] * 5 + [None]) if n in names else n[0] for n in y.shape])
+        for y in b.inputs
+    ]
     outputs = [info(y, [None] * y.rank) for y in dict.fromkeys(outputs)]
     graph = helper.make_graph(b.nodes, f"seed_{seed}", inputs, outputs, b.weights)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", b.opset)], ir_version=10)
+    model = helper.make_model(
+        graph, opset_imports=[helper.make_opsetid("", b.opset)], ir_version=10
+    )
     feeds = [
-        {y.name: np.asarray(b.numbers.normal(size=[n[run] for n in y.shape]), np.float32) for y in b.inputs}
+        {
+            y.name: np.asarray(b.numbers.normal(size=[n[run] for n in y.shape]), np.float32)
+            for y in b.inputs
+        }
         for run in (0, 1)
     ]
     return model, feeds
