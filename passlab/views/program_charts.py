@@ -106,13 +106,12 @@ def roofline(profile: DataFrame, device: str) -> Chart:
         points = {
             (r.flops / r.bytes, float(f"{r.flops / r.us * 1e6:.2g}")) for r in rows.itertuples()
         }
+        x, y = zip(*sorted(points), strict=True)
         look: Any = {
             "marker": _MARKERS[number % len(_MARKERS)],
             "c": _COLOURS[number % len(_COLOURS)],
         }
-        axes.scatter(
-            *np.array(sorted(points)).T, s=22, alpha=0.7, label=shortened(name, 30), **look
-        )
+        axes.scatter(x, y, s=22, alpha=0.7, label=shortened(name, 30), **look)
     axes.xaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_major_formatter(EngFormatter("FLOP/s"))
     axes.minorticks_off()

@@ -66,6 +66,7 @@ _WIDTHS = {
     **dict.fromkeys(map(chr, range(33, 0x250)), 0.57),
     **dict.fromkeys("ABCDEFGHKLNOPQRSTUVXYZ", 0.7),
     **dict.fromkeys("fijltrI.,:;!|'()[]/-* ·", 0.31),
+    **dict.fromkeys("⟨⟩▸▾", 0.55),
     **dict.fromkeys("mwMW@%", 0.87),
 }
 

@@ -13,6 +13,7 @@ from passlab.views.graphs.survey import Survey, node_key
 _MAX_DEPTH = 12
 _MAX_PERIOD = 12  # A layer may be several modules side by side, such as attention, norm and MLP.
 _MIN_STACKED_NODES = 6
+_MIN_PREAMBLE_NODES = 8
 
 PathOf = Callable[[ir.Node], tuple[str, ...]]
 
@@ -26,6 +27,7 @@ class Group:
     children: list[Group | ir.Node]
     nodes: list[ir.Node]
     repeats: int = 0
+    is_aside: bool = False  # It stays shut until it is asked for.
 
     def groups(self) -> Iterator[Group]:
         yield self
@@ -72,7 +74,24 @@ class Hierarchy:
                 children.append(self._group(inner_key, module, members, depth + 1))
         if len(children) == 1 and isinstance(only := children[0], Group):
             return Group(key, f"{name}.{only.name}".lstrip("."), only.children, nodes)
-        return Group(key, name, self._stacked(children), nodes)
+        return Group(key, name, self._stacked(self._with_preamble(key, children)), nodes)
+
+    def _with_preamble(self, key: str, children: list[Group | ir.Node]) -> list[Group | ir.Node]:
+        """Gathers the loose nodes that run before any module, such as those that build a mask."""
+        later = {node for child in children if isinstance(child, Group) for node in child.nodes}
+        in_modules, early = len(later), []
+        for node in children:
+            if isinstance(node, ir.Node):
+                is_later = any(value.producer() in later for value in self._survey.sources(node))
+                if is_later:
+                    later.add(node)
+                else:
+                    early.append(node)
+        if not _MIN_PREAMBLE_NODES <= len(early) < in_modules:
+            return children
+        name = f"{early[0].op_type} … {early[-1].op_type}"
+        rest = [child for child in children if isinstance(child, Group) or child in later]
+        return [Group(f"p:{key}", name, [*early], early, is_aside=True), *rest]
 
     def _visits(
         self, nodes: list[ir.Node], depth: int
@@ -127,7 +146,7 @@ class Hierarchy:
                 continue
             inside = rest[0].children if len(rest) == 1 and isinstance(rest[0], Group) else rest
             name = " … ".join(dict.fromkeys((names[0], names[-1])))
-            stack = Group(f"s:{key_of(rest[0])}", name, inside, nodes, repeats)
+            stack = Group(f"s:{key_of(rest[0])}", name, inside, nodes, repeats, is_aside=True)
             result += [*children[at : at + period], stack]
             at += period + len(rest)
         return result

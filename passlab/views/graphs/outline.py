@@ -49,13 +49,13 @@ class Outline:
         self.open(self.hierarchy.root)
 
     def open(self, group: Group) -> None:
-        """Opens a group, and as much inside it as fits, from the top down. Repeats stay shut."""
+        """Opens a group, and as much inside it as fits, from the top down. Asides stay shut."""
         self.opened.add(group)
         count, pending = len(group.children), deque([] if group.repeats > 1 else group.children)
         while pending:
             child = pending.popleft()
             fits = isinstance(child, Group) and count + len(child.children) - 1 <= self._budget
-            if isinstance(child, Group) and fits and not child.repeats:
+            if isinstance(child, Group) and fits and not child.is_aside:
                 self.opened.add(child)
                 count += len(child.children) - 1
                 pending += child.children

@@ -44,7 +44,9 @@ def _box(term: Any) -> tuple[Box, Sequence[Any]]:
             for name, value in term.attributes.items()
         )
         style = style_of(term.domain, term.op_type)
-        return Box("", term.op_type, operands_text(texts), ", ".join(settings), style), operands
+        return Box(
+            "", term.op_type, operands_text(term.op_type, texts), ", ".join(settings), style
+        ), operands
     if isinstance(term, AnyOf):
         operands = [each for each in term.choices if isinstance(each, Term)]
         literals = (_literal(each) for each in term.choices if not isinstance(each, Term))

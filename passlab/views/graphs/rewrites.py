@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -15,6 +15,7 @@ from passlab.views.graphs.survey import Survey, constant_text, operands_text, ty
 from passlab.views.markup import plural
 
 _MAX_NODES = 28
+_CROWDED_NODES = 14  # With more, those that compute constants and shapes are left out.
 _MAX_TENSORS = 8  # For each of the inputs and the outputs.
 
 
@@ -32,6 +33,17 @@ class Side:
     def values(self) -> dict[str, ir.Value]:
         nodes = self.survey.nodes
         return {str(v.name): v for node in nodes for v in (*node.inputs, *node.outputs) if v}
+
+
+def _namesakes(record: NodeRecord, sides: Sequence[Side]) -> Iterator[tuple[Survey, ir.Node]]:
+    for side in sides:
+        node = side.survey.by_name.get(record.name)
+        if node is not None and node.op_type == record.op_type:
+            yield side.survey, node
+
+
+def is_plumbing(record: NodeRecord, sides: Sequence[Side]) -> bool:
+    return any(survey.is_plumbing(node) for survey, node in _namesakes(record, sides))
 
 
 def rewrite_diagram(rewrite: Rewrite, sides: Sequence[Side]) -> Diagram:
@@ -61,18 +73,22 @@ class _Half:
         if not records:
             return self._draw_nothing(results)
         records = [record for record in records if record.op_type != "Constant"] or records
-        shown = records[-_MAX_NODES:]
+        shown = records
+        if len(records) > _CROWDED_NODES:
+            shown = [each for each in records if not is_plumbing(each, self._sides)] or records
+        shown = shown[-_MAX_NODES:]
+        left_out = {name for each in {*records} - {*shown} for name in each.outputs}
         made = {name for record in shown for name in record.outputs}
         read = dict.fromkeys(name for record in shown for name in record.inputs)
         inputs = [name for name in read if name not in made and self._constant(name) is None]
-        for name in inputs[:_MAX_TENSORS]:
+        for name in [name for name in inputs if name not in left_out][:_MAX_TENSORS]:
             self._places[name] = diagram.add(self._tensor(name))
         places = [diagram.add(self._box(record, made)) for record in shown]
         for record, place in zip(shown, places, strict=True):
             self._places.update(dict.fromkeys(record.outputs, place))
         for record, place in zip(shown, places, strict=True):
-            sources = dict.fromkeys(self._places.get(name) for name in record.inputs)
-            diagram.arrows += [(each, place) for each in sources if each not in (None, place)]  # type: ignore[misc]
+            sources = dict.fromkeys(self._places[n] for n in record.inputs if n in self._places)
+            diagram.arrows += [(each, place) for each in sources if each != place]
         outputs = [name for record in shown for name in record.outputs if name not in read]
         for name in list(filter(None, outputs))[:_MAX_TENSORS]:
             diagram.arrows.append((self._places[name], diagram.add(self._tensor(name))))
@@ -102,11 +118,10 @@ class _Half:
         return Box("", short, "", self._type(name), "tensor faint", name)
 
     def _box(self, record: NodeRecord, made: set[str]) -> Box:
-        note = operands_text([None if n in made else self._constant(n) for n in record.inputs])
-        for side in self._sides:
-            node = side.survey.by_name.get(record.name)
-            if node is not None and node.op_type == record.op_type:
-                note = note or side.survey.note(node)
+        constants = [None if name in made else self._constant(name) for name in record.inputs]
+        note = operands_text(record.op_type, constants)
+        for survey, node in _namesakes(record, self._sides):
+            note = note or survey.note(node)
         sign = "+" if self._change == "added" else "\N{MINUS SIGN}"
         kind = self._type(record.outputs[0]) if record.outputs else ""
         return Box("", f"{sign} {record.op_type}", note, kind, self._change, record.name)

@@ -17,6 +17,7 @@ from passlab.graph.shapes import Facts
 from passlab.graph.structure import all_nodes, is_op
 from passlab.ops import Fact, Kind, lookup
 from passlab.ops.evaluation import subgraphs
+from passlab.rewrite.matching import COMMUTATIVE
 from passlab.views.graphs.diagram import Box
 from passlab.views.markup import shortened
 
@@ -138,7 +139,7 @@ class Survey:
         values = node.outputs if is_op(node, "Constant") else filter(None, node.inputs)
         texts = [constant_text(self.fact(v)) if self.is_constant(v) else None for v in values]
         if any(texts):
-            return operands_text(texts)
+            return operands_text(node.op_type, texts)
         name = next((name for name in _TELLING if name in node.attributes), None)
         return f"{name}={attribute_text(node.attributes[name])}" if name else ""
 
@@ -152,10 +153,10 @@ def style_of(domain: str, op_type: str) -> str:
     return _STYLES.get(described.kind, "") if described else ""
 
 
-def operands_text(texts: Sequence[str | None]) -> str:
+def operands_text(op_type: str, texts: Sequence[str | None]) -> str:
     """The constant operands. A dot stands for each other operand if the order is not the usual."""
     known = [text for text in texts if text is not None]
-    usual = list(texts[len(texts) - len(known) :]) == known
+    usual = op_type in COMMUTATIVE or list(texts[len(texts) - len(known) :]) == known
     return ", ".join(known if usual else (text or "·" for text in texts))
 
 
@@ -179,7 +180,7 @@ def constant_text(fact: Fact) -> str:
         return value_text(array.tolist())
     if array is not None and array.size == 1:
         return value_text(array.item())
-    return f"‹{TIMES.join(map(str, fact.shape))}›" if fact.shape else "constant"  # noqa: RUF001
+    return f"⟨{TIMES.join(map(str, fact.shape))}⟩" if fact.shape else "constant"
 
 
 def _is_whole(array: Any) -> bool:

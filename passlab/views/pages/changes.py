@@ -17,13 +17,14 @@ from passlab.rewrite.records import Rewrite, Span
 from passlab.rewrite.run import Run
 from passlab.views import charts
 from passlab.views.differences import Diff, by_kind, times
-from passlab.views.graphs.rewrites import Side, rewrite_diagram
+from passlab.views.graphs.rewrites import Side, is_plumbing, rewrite_diagram
 from passlab.views.graphs.svg import draw
 from passlab.views.markup import button, duration, join, muted, plural, table, tag
 from passlab.views.pages.model import ModelPage
 from passlab.views.pages.page import Page, Panes, Request, checked, meter, sheet, tabs
 
 _MAX_EXPORTED_OF_A_KIND = 40
+_SCREENFUL = 12
 _MINUS = "\N{MINUS SIGN}"
 
 
@@ -42,12 +43,15 @@ class ChangesPage(Page):
         for rewrite in log:
             by_pass[rewrite.manager, rewrite.pass_name].append(rewrite)
         self.kinds = {name: by_kind(rewrites) for name, rewrites in by_pass.items()}
-        # The most telling rewrite to start with is one that made something out of many nodes.
-        best = max(
-            log, key=lambda each: min(len(each.removed), 20) * bool(each.added), default=None
-        )
+        firsts = (rewrites[0] for kinds in self.kinds.values() for rewrites in kinds.values())
+        best = max(firsts, key=self._interest, default=None)
         self.number = best.number if best else None
         self._sheets: dict[str, Markup] = {}
+
+    def _interest(self, rewrite: Rewrite) -> float:
+        """The best rewrite to start with makes a few nodes out of a screenful that do real work."""
+        working = sum(not is_plumbing(record, self.sides) for record in rewrite.removed)
+        return bool(rewrite.added) * (working if working <= _SCREENFUL else 1)
 
     @functools.cached_property
     def graph(self) -> ModelPage:

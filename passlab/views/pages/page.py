@@ -35,6 +35,9 @@ class Page:
         """The one SVG element that best stands for the page."""
         return None
 
+    def still_picture(self) -> Markup | None:
+        return self.picture()
+
     def summary(self, picture: Markup | None) -> Markup:
         """The page for a reader with no kernel and no scripts."""
         return join(picture)
@@ -62,7 +65,7 @@ class Page:
 
     def still(self) -> tuple[Markup, str | None]:
         """The summary under its heading, and the picture as an SVG file."""
-        picture = self.picture()
+        picture = self.still_picture()
         file = picture and standalone(picture)
         shown = tag("div", image(file, self.title), class_="pl-picture") if file else None
         return join(self.heading(), self.summary(shown)), file

@@ -12,6 +12,7 @@ from markupsafe import Markup
 from passlab.graph.model import Model
 from passlab.rewrite.rules import Rule
 from passlab.views.graphs.diagram import Box
+from passlab.views.graphs.outline import Outline
 from passlab.views.graphs.patterns import pattern_diagram
 from passlab.views.graphs.svg import draw
 from passlab.views.markup import button, join, muted, table, tag
@@ -19,6 +20,7 @@ from passlab.views.pages.model import ModelPage
 from passlab.views.pages.page import Page, Panes, Request, section, tabs
 
 _MAX_LISTED = 200
+_CONTEXT_BOXES = 7
 
 
 def _docstring(rule: Rule) -> Markup:
@@ -116,13 +118,23 @@ class MatchesPage(ModelPage):
         # Until a box is clicked, the list says all that details would, and the graph gets the room.
         return {**panes, "right": ""} if self.keys is self._keys_of_place else panes
 
+    def still_picture(self) -> Markup:
+        """Only the surroundings of the chosen place, since a still cannot pan there."""
+        if self._chosen is None:
+            return self.picture()
+        outline = Outline(self.survey, plumbing=self.outline.plumbing)
+        nodes = [node for node in self._chosen.nodes if node in outline.hierarchy]
+        for node in reversed(nodes):
+            outline.reveal(node)
+        return draw(outline.diagram(self.title, self.mark, 2 * (_CONTEXT_BOXES + len(nodes))))
+
     def summary(self, picture: Markup | None) -> Markup:
         def listed(column: str, places: list[_Place]) -> Markup | None:
             rows = [(place.nodes[0].name, place.text) for place in places]
             return table(["node", column], rows, 5) if rows else None
 
         tables = listed("matches", self._matches), listed("nearly matches, but", self._misses)
-        return join(_docstring(self._rule), tables, super().summary(picture))
+        return join(_docstring(self._rule), tables, picture)
 
     def answers(self) -> Iterator[tuple[Request, Panes]]:
         yield from (self.answer("place", str(position)) for position in range(len(self._places)))
