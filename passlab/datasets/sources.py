@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -26,12 +27,39 @@ def names() -> list[str]:
 
 
 def catalog() -> DataFrame:
-    """A row for each model."""
+    """A row for each model. `ready` says whether it can be loaded with no download or export."""
     rows = (
-        (name, entry["description"], entry.get("repository", "bundled"), entry.get("revision", ""))
+        (
+            name,
+            entry["description"],
+            entry.get("repository", "bundled"),
+            entry.get("revision", ""),
+            entry.get("licence", "as passlab"),
+            entry.get("megabytes") or round(path(name).stat().st_size / 1e6, 2),
+            is_ready(name),
+        )
         for name, entry in _entries().items()
     )
-    return frame(rows, ["name", "description", "source", "revision"])
+    columns = "name description source revision licence megabytes ready"
+    return frame(rows, columns.split())
+
+
+def _file(name: str) -> Path | None:
+    """The model's file, if it is on this machine."""
+    entry = _entries()[name]
+    if "repository" not in entry:
+        return _HERE / "bundled" / f"{name}.onnx"
+    if "file" not in entry:
+        return target if (target := _export_path(name)).exists() else None
+    from huggingface_hub import try_to_load_from_cache
+
+    found = try_to_load_from_cache(entry["repository"], entry["file"], revision=entry["revision"])
+    return Path(found) if isinstance(found, str) else None
+
+
+def is_ready(name: str) -> bool:
+    """Whether `load(name)` would work with no download or export."""
+    return name in _entries() and _file(name) is not None
 
 
 def path(name: str) -> Path:
@@ -39,14 +67,17 @@ def path(name: str) -> Path:
     if name not in _entries():
         raise PasslabError(unknown_name("model", name, _entries()))
     entry = _entries()[name]
-    if "repository" not in entry:
-        return _HERE / "bundled" / f"{name}.onnx"
     try:
-        return _downloaded(entry) if "file" in entry else _exported(name, entry)
-    except OSError as error:  # The hub's errors for no network and for a missing file are these.
+        if "file" in entry:
+            return _downloaded(name, entry)
+        return _file(name) or _exported(name, entry)
+    except PasslabError:
+        raise
+    except Exception as error:  # The hub's errors, and those of its HTTP client, share no base.
+        cause = str(error).partition("\n")[0]
         raise PasslabError(
-            f"Cannot fetch {name!r} from huggingface.co/{entry['repository']}. The models named "
-            f"tiny_* need no network. The cause: {error}"
+            f"Cannot fetch {name!r} from huggingface.co/{entry['repository']}. Is this machine "
+            f"offline? The models named tiny_* need no network. The cause: {cause}"
         ) from error
 
 
@@ -55,22 +86,43 @@ def load(name: str) -> Model:
     return Model(read_file(path(name)), name)
 
 
-def _downloaded(entry: dict[str, Any]) -> Path:
+def _downloaded(name: str, entry: dict[str, Any]) -> Path:
+    """The hub's client moves a file into its cache only once it is whole."""
     from huggingface_hub import hf_hub_download
 
-    return Path(hf_hub_download(entry["repository"], entry["file"], revision=entry["revision"]))
+    def fetch(again: bool) -> Path:
+        place = entry["repository"], entry["file"]
+        return Path(hf_hub_download(*place, revision=entry["revision"], force_download=again))
+
+    file = _file(name) or fetch(again=False)
+    if _sha256(file) != entry["sha256"] and _sha256(file := fetch(again=True)) != entry["sha256"]:
+        raise PasslabError(
+            f"The download of {name!r} does not have the checksum that the catalog records. "
+            "Something between here and huggingface.co may be changing it."
+        )
+    return file
+
+
+def _sha256(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _export_path(name: str) -> Path:
+    return cache_folder("models") / f"{name}.onnx"
 
 
 def _exported(name: str, entry: dict[str, Any]) -> Path:
-    target = cache_folder("models") / f"{name}.onnx"
-    if not target.exists():
-        from tqdm.auto import tqdm
+    from tqdm.auto import tqdm
 
-        recipes = import_extra("passlab.datasets.export", "export", f"Building {name!r}")
-        with tqdm(total=2, desc=f"Fetching {name}", unit="step", leave=False) as progress:
-            module = recipes.pretrained(entry["repository"], entry["revision"], entry["task"])
-            progress.update()
-            progress.set_description(f"Exporting {name}")
-            with replacing(target) as scratch:
+    recipes = import_extra("passlab.datasets.export", "export", f"Building {name!r}")
+    with tqdm(total=2, desc=f"Fetching {name}", unit="step", leave=False) as progress:
+        module = recipes.pretrained(entry["repository"], entry["revision"], entry["task"])
+        progress.update()
+        progress.set_description(f"Exporting {name}")
+        try:
+            with replacing(_export_path(name)) as scratch:
                 recipes.export(module, entry["exporter"], scratch)
-    return target
+        except RuntimeError as error:
+            raise PasslabError(f"PyTorch cannot export {name!r}: {error}") from error
+    return _export_path(name)
