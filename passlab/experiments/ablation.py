@@ -15,13 +15,14 @@ from passlab.experiments import comparison
 from passlab.experiments.contestants import Settings
 from passlab.experiments.fingerprints import graph_hash
 from passlab.experiments.results import Bars, Result, number, speedup_bars, speedup_text
+from passlab.experiments.subjects import as_manager
 from passlab.graph.interface import Shapes
 from passlab.graph.model import ModelLike, load
 from passlab.passes import pipelines
 from passlab.planner.lowering import build_steps
 from passlab.planner.stages import stages as default_stages
 from passlab.rewrite.manager import Manager, walk
-from passlab.rewrite.passes import Pass, as_pass
+from passlab.rewrite.passes import Pass
 
 _SAVINGS = ["nodes", "launches", "arena_bytes"]
 _COLUMNS = ["pass_name", "method", *comparison.SPEED_COLUMNS, "error"]
@@ -64,17 +65,6 @@ class Ablation(Result):
 class _Build(NamedTuple):
     variant: Any
     identity: Hashable  # Builds with equal identities need no timing to be told apart.
-
-
-def as_manager(passes: Any) -> Manager:
-    """A private copy of a manager, or a manager around a pass or a list of passes."""
-    if isinstance(passes, Manager):
-        return passes.snapshot()
-    if isinstance(passes, list | tuple):
-        return Manager("passes", passes)
-    manager = Manager(as_pass(passes).name, [passes])
-    manager.config.enable(passes)
-    return manager
 
 
 def enabled_passes(manager: Manager) -> list[Pass]:

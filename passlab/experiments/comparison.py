@@ -9,28 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from passlab.checks.agreement import TOLERANCES, worst_error
 from passlab.checks.inputs import example_inputs
 from passlab.core.errors import InputError, PasslabError
 from passlab.core.frames import DataFrame, frame
 from passlab.devices.device import Arrays
 from passlab.experiments import timing
 from passlab.experiments.contestants import Contestant, Settings, enter, loaded, model_of
+from passlab.experiments.judging import agreement
 from passlab.experiments.results import Bars, Result, number, speedup_text
 from passlab.graph.interface import Shapes
 from passlab.graph.model import Model
-from passlab.graph.structure import all_nodes
-from passlab.ops import dtypes
-from passlab.ops.evaluation import RANDOM
 from passlab.passes.pipelines import SetInterface
 
 SPEED_COLUMNS = ["median_ms", "speedup", "speedup_low", "speedup_high", "verdict"]
 _BUILD_COLUMNS = ["launches", "arena_bytes", "weight_bytes", "build_seconds"]
 _BUILD_COLUMNS += ["device", "precision", "optimize"]
 COLUMNS = [*SPEED_COLUMNS, "error", "agrees", "nodes", *_BUILD_COLUMNS]
-NO_DIFFERENCE = "no measurable difference"
 _SIZES = (1, 64, 224)  # For dynamic batches, lengths and image sides.
-_OUTPUT_PRECISIONS = {dtypes.FLOAT16: "fp16", dtypes.BFLOAT16: "bf16"}
 
 
 class Comparison(Result):
@@ -154,20 +149,20 @@ def compare(
             error.args = (f"Variant {name!r}: {error}",)
             raise
 
-    field, control = [entered(*entry) for entry in entries], entered(*entries[0])
-    estimate = timing.measure([each.stopwatch for each in field], control.stopwatch, seconds)
-    is_random = _is_random(field[0], control)
+    entries.append(entries[0])
+    *field, control = everyone = [entered(*entry) for entry in entries]
+
+    def rebuilt(i: int) -> timing.Stopwatch:
+        return (entered(*entries[i]) if isinstance(entries[i][1], Model) else everyone[i]).stopwatch
+
+    building = float(np.nansum([each.build_seconds for each in everyone]))
+    watches = [each.stopwatch for each in everyone]
+    estimate = timing.measure(watches, seconds, rebuilt if building else None, building)
     rows = []
     for i, (name, each) in enumerate(zip(variants, field, strict=True)):
-        if i == 0:
-            error, agrees = 0.0, True
-        elif is_random:
-            error, agrees = math.nan, _agree_by_chance(field[0], each, given)
-        else:
-            error = worst_error(each.outputs, field[0].outputs)
-            agrees = error <= (_tolerance(field[0], each) if tolerance is None else tolerance)
+        error, agrees = agreement(field[0], control, each, given, tolerance) if i else (0.0, True)
         speedup, low, high = (x[i] if agrees else math.nan for x in estimate[1:4])
-        verdict = verdict_of(low, high) if i else "baseline"
+        verdict = _verdict(low, high) if i else "baseline"
         nodes = each.model.node_count if each.model else math.nan
         built = (getattr(each, column) for column in _BUILD_COLUMNS)
         speed = estimate.median_ms[i], speedup, low, high, verdict
@@ -175,31 +170,7 @@ def compare(
     return Comparison(frame(rows, ["variant", *COLUMNS]), given, estimate)
 
 
-def verdict_of(low: float, high: float) -> str:
+def _verdict(low: float, high: float) -> str:
     if math.isnan(low):
         return "disagrees"
-    return "faster" if low > 1 else "slower" if high < 1 else NO_DIFFERENCE
-
-
-def _tolerance(*pair: Contestant) -> float:
-    types = (getattr(x, "dtype", None) for each in pair for x in each.outputs.values())
-    precisions = [*(each.precision for each in pair), *map(_OUTPUT_PRECISIONS.get, types)]
-    return max(TOLERANCES[precision or "fp32"] for precision in precisions)
-
-
-def _is_random(baseline: Contestant, again: Contestant) -> bool:
-    """Whether the baseline is a model that draws random numbers, as Dropout does in training."""
-    operators = {n.op_type for n in all_nodes(baseline.model.ir.graph)} if baseline.model else set()
-    if "Dropout" in operators and worst_error(again.outputs, baseline.outputs):
-        return True
-    return bool(operators & RANDOM)
-
-
-def _agree_by_chance(baseline: Contestant, other: Contestant, inputs: Arrays) -> bool:
-    """Outputs that are drawn at random cannot be compared, but the models behind them can."""
-    from passlab.checks.verification import verify
-
-    types = [{k: np.asarray(x).dtype for k, x in c.outputs.items()} for c in (baseline, other)]
-    if other.model is None or types[0] != types[1]:
-        return False
-    return bool(verify(baseline.model, other.model, inputs=inputs))
+    return "faster" if low > 1 else "slower" if high < 1 else "no measurable difference"

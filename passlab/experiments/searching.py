@@ -13,10 +13,11 @@ from passlab.core.frames import DataFrame, frame
 from passlab.devices.compiling import check_choice, compile
 from passlab.devices.device import Arrays
 from passlab.experiments import comparison
-from passlab.experiments.ablation import as_manager, enabled_passes
+from passlab.experiments.ablation import enabled_passes
 from passlab.experiments.comparison import Comparison
 from passlab.experiments.contestants import Settings
 from passlab.experiments.fingerprints import graph_hash
+from passlab.experiments.subjects import as_manager
 from passlab.graph.interface import Shapes
 from passlab.graph.model import Model, ModelLike, load
 from passlab.passes import pipelines
@@ -25,7 +26,7 @@ from passlab.rewrite.manager import Manager
 from passlab.rewrite.passes import Pass
 
 Order = tuple[Pass, ...]
-_MEASURING_SECONDS = 0.3
+_MEASURING_SECONDS, _CONFIRMING_SECONDS = 0.3, 2.0
 
 
 class Found(Manager):
@@ -101,7 +102,9 @@ def search(
     winner = managed(climb.best)
     winner.trials = frame(climb.rows, ["trial", "passes", "score", "nodes", "accepted", "note"])
     finalists = {"source": source, "start": first, "found": climb.result}
-    winner.confirmation = compared({name: m for name, m in finalists.items() if m}, 2.0)
+    winner.confirmation = compared(
+        {name: m for name, m in finalists.items() if m}, _CONFIRMING_SECONDS
+    )
     return winner
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import stdtrit
 
 from passlab.ops.facts import Array
 from passlab.rewrite.manager import collector_paused
@@ -17,10 +18,10 @@ Stopwatch = Callable[[int], float]
 _WARM_UP_RUNS = 3
 _SAMPLE_MS = 1.0  # Shorter runs are repeated within one sample, to outweigh the timer.
 # Fewer than 6 rounds give no 95% interval for a median. Fewer than 30 can be tight by luck.
-_MIN_ROUNDS, _FIRST_LOOK, _MAX_ROUNDS = 7, 30, 1000
+_MIN_ROUNDS, _FIRST_LOOK, _MAX_ROUNDS = 7, 30, 500
+_MIN_HEATS, _MAX_HEATS = 4, 10
 _RESAMPLES = 1000
-# Two builds of one graph differ by about this much, through where their memory happens to lie.
-RESOLUTION = 0.01
+RESOLUTION = 0.01  # No smaller difference is ever claimed.
 
 
 def wall_clock(work: Callable[[], object]) -> Stopwatch:
@@ -42,13 +43,42 @@ class Estimate(NamedTuple):
     high: Array
     control: float
     rounds: int
+    heats: int
 
 
-def measure(stopwatches: Sequence[Stopwatch], control: Stopwatch, seconds: float) -> Estimate:
-    """Times the variants, and a second copy of the first, until the intervals are tight or
-    `seconds` have passed. Each round takes them in a new order."""
-    field = [*stopwatches, control]
-    counts, rng = _runs_per_sample(field), np.random.default_rng(0)
+def measure(
+    field: Sequence[Stopwatch],
+    seconds: float,
+    rebuild: Callable[[int], Stopwatch] | None = None,
+    build_seconds: float = 0,
+) -> Estimate:
+    """Times the baseline, the other variants and, last in `field`, a copy of the baseline.
+
+    Two builds of one graph can differ by 10%, through where their memory and threads happen to
+    lie. So while time remains, the whole field is built anew and runs another heat.
+    """
+    rng, deadline = np.random.default_rng(0), time.perf_counter() + seconds
+    counts, heats = _runs_per_sample(field), []
+    while True:
+        left = deadline - time.perf_counter()
+        has_next = rebuild is not None and left > 2 * build_seconds
+        share = max(seconds / _MAX_HEATS, build_seconds / 2) if has_next else left
+        heats.append(_heat(field, counts, min(share, left), rng))
+        found = estimate(heats)
+        is_tight = len(heats) >= _MIN_HEATS and max(found.high / found.low) < 1 + 5 * RESOLUTION
+        shortest = build_seconds + _MIN_ROUNDS * np.median(heats[-1] @ counts) / 1e3
+        is_late = time.perf_counter() + shortest > deadline
+        if rebuild is None or is_tight or is_late or len(heats) == _MAX_HEATS:
+            return found
+        start = time.perf_counter()
+        built = {i: rebuild(i) for i in rng.permutation(len(field)).tolist()}
+        field, build_seconds = [built[i] for i in sorted(built)], time.perf_counter() - start
+
+
+def _heat(
+    field: Sequence[Stopwatch], counts: list[int], seconds: float, rng: np.random.Generator
+) -> Array:
+    """A row of times for each round, which takes the variants in a new order."""
     deadline, next_look = time.perf_counter() + seconds, _FIRST_LOOK
     times = np.empty((_MAX_ROUNDS, len(field)))
     with collector_paused():
@@ -59,10 +89,10 @@ def measure(stopwatches: Sequence[Stopwatch], control: Stopwatch, seconds: float
                 break
             if rounds == next_look:
                 next_look *= 2
-                _, low, high = _bootstrap(times[:rounds])
-                if np.all(high / low < 1 + 2 * RESOLUTION):
+                low, high = _bootstrap(_steady(times[:rounds]))
+                if max(high / low) < 1 + 2 * RESOLUTION:
                     break
-    return estimate(times[:rounds])
+    return times[:rounds]
 
 
 def _runs_per_sample(field: Sequence[Stopwatch]) -> list[int]:
@@ -72,26 +102,50 @@ def _runs_per_sample(field: Sequence[Stopwatch]) -> list[int]:
     return counts.clip(1, 1000).astype(int).tolist()
 
 
-def estimate(times: Array) -> Estimate:
-    """`times` has a row for each round. Its first column is the baseline, its last the control.
+def estimate(heats: Sequence[Array]) -> Estimate:
+    """A heat has a row for each round. Its first column is the baseline, and its last the control.
 
-    Whatever the control seems to gain or lose is an error of the method, and widens every interval.
+    An interval covers the noise of the rounds, whatever the control seems to gain or lose, and
+    the spread between the heats.
     """
-    medians, low, high = _bootstrap(times)
+    steady = _steady(np.concatenate(heats))
+    medians = np.median(steady, axis=0)
     speedup = medians[0] / medians
+    low, high = _bootstrap(steady)
     margin = max(speedup[-1], 1 / speedup[-1], 1 + RESOLUTION)
-    low, high = np.minimum(low, speedup) / margin, np.maximum(high, speedup) * margin
+    spread = _spread(heats) * (1 + RESOLUTION)
+    low, high = (
+        np.minimum(low / margin, speedup / spread),
+        np.maximum(high * margin, speedup * spread),
+    )
     low[0] = high[0] = 1
-    return Estimate(medians[:-1], speedup[:-1], low[:-1], high[:-1], speedup[-1], len(times))
+    sizes = len(steady), len(heats)
+    return Estimate(medians[:-1], speedup[:-1], low[:-1], high[:-1], speedup[-1], *sizes)
 
 
-def _bootstrap(times: Array) -> tuple[Array, Array, Array]:
-    """The median times, and the ends of a 95% interval for each speedup over the first."""
+def _steady(times: Array) -> Array:
+    """The machine's speed drifts. Dividing by each round's pace leaves what the variants do."""
     times = times.clip(1e-9)
-    # The machine's speed drifts. Dividing by each round's pace leaves what the variants do.
     pace = np.exp(np.log(times).mean(axis=1, keepdims=True))
-    steady = times / pace * np.median(pace)
+    return times / pace * np.median(pace)
+
+
+def _bootstrap(times: Array) -> Array:
+    """The ends of a 95% interval for each speedup over the first column."""
     picks = np.random.default_rng(0).integers(len(times), size=(_RESAMPLES, len(times)))
-    resampled = np.stack([np.median(column[picks], axis=1) for column in steady.T], axis=1)
-    low, high = np.percentile(resampled[:, :1] / resampled, [2.5, 97.5], axis=0)
-    return np.median(steady, axis=0), low, high
+    resampled = np.stack([np.median(column[picks], axis=1) for column in times.T], axis=1)
+    return np.percentile(resampled[:, :1] / resampled, [2.5, 97.5], axis=0)
+
+
+def _spread(heats: Sequence[Array]) -> Array:
+    """Half of a 95% interval over the heats, as a factor. Two have only their distance.
+
+    It is Tukey and McLaughlin's for a trimmed mean, so that one unlucky build does not decide.
+    """
+    logs = np.log([np.median(_steady(heat), axis=0) for heat in heats])
+    ratios, count = np.sort(logs[:, :1] - logs, axis=0), len(heats)
+    if count < 3:
+        return np.exp(ratios[-1] - ratios[0])
+    cut = count // 5
+    kept, deviation = count - 2 * cut, ratios.clip(ratios[cut], ratios[-1 - cut]).std(0, ddof=1)
+    return np.exp(stdtrit(kept - 1, 0.975) * deviation * np.sqrt(count) / kept)
