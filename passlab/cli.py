@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 import logging
 import sys
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import passlab
@@ -39,7 +40,9 @@ def _optimize(arguments: argparse.Namespace) -> int:
 
 
 def _compare(arguments: argparse.Namespace) -> int:
-    variants = {name: _model(name) for name in arguments.models}
+    names, variants = arguments.models, {}
+    for position, name in enumerate(names, 1):
+        variants[f"{name} ({position})" if name in variants else name] = _model(name)
     if len(variants) == 1:
         (model,) = variants.values()
         run = passlab.optimize(model)
@@ -47,35 +50,103 @@ def _compare(arguments: argparse.Namespace) -> int:
         if arguments.device != "onnxruntime":
             variants["compiled"] = passlab.compile(run, device=arguments.device)
         print(run)
-    comparison = passlab.compare(variants, device=arguments.device)
+    comparison = passlab.compare(variants, device=arguments.device, **_measuring(arguments))
     print(comparison)
     return 0 if comparison.frame.agrees.all() else 1
 
 
+def _measuring(arguments: argparse.Namespace) -> dict[str, Any]:
+    options = {"shapes": dict(arguments.shape), "optimize": arguments.optimize}
+    options["seconds"] = arguments.seconds
+    return {name: value for name, value in options.items() if value not in (None, {})}
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    from passlab.reports.rerunning import rerun
+
+    models, output, options = arguments.models, arguments.output, _measuring(arguments)
+    if arguments.rerun is None:
+        if not models or output is None:
+            arguments.error("give MODEL and -o DIR, or --rerun MANIFEST")
+        made = passlab.report(models, output, device=arguments.device or "auto", **options)
+        print(made)
+        return 0 if made.frame.agrees.all() else 1
+    if options:
+        arguments.error("a rerun takes its shapes, level and time budget from the manifest")
+    options = {"allow_code": arguments.allow_code, "device": arguments.device}
+    outcome = rerun(arguments.rerun, output, models=models or None, **options)
+    print(outcome)
+    return 0 if outcome else 1
+
+
+def _inspect(arguments: argparse.Namespace) -> int:
+    model = _model(arguments.model)
+    costs = passlab.cost(model, shapes=dict(arguments.shape))
+    if arguments.output:
+        passlab.view(model).save(arguments.output)
+    counts = costs.op_type.value_counts()
+    listed = ", ".join(f"{operator} {count:,}" for operator, count in counts.items())
+    flops, unknown = costs.flops.dropna().sum(), costs.flops.isna().sum()
+    print(model)
+    print(f"Parameters: {costs.parameters.sum():,}")
+    print(f"FLOPs: {int(flops):,}" if hasattr(flops, "__int__") else f"FLOPs: {flops}", end="")
+    print(f", and unknown in {unknown:,} nodes" if unknown else "")
+    print(textwrap.fill(f"Operators: {listed or 'none'}", 100, subsequent_indent="  "))
+    return 0
+
+
+def _verify(arguments: argparse.Namespace) -> int:
+    verdict = passlab.verify(_model(arguments.first), _model(arguments.second))
+    print(verdict)
+    return 0 if verdict else 1
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="passlab", description="Optimize and compare ONNX models."
+        prog="passlab", description="Optimize, check and measure ONNX models."
     )
     parser.add_argument("--version", action="version", version=passlab.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    optimize = commands.add_parser("optimize", help="run the default pipeline and save the result")
-    optimize.set_defaults(command=_optimize)
-    optimize.add_argument("model", help=_MODEL_HELP)
-    optimize.add_argument("-o", "--output", required=True, help="the file to write")
-    optimize.add_argument("--verify", action="store_true", help="check the result before saving")
-    optimize.add_argument("--opset", type=int, help="convert to this opset")
-    optimize.add_argument(
-        "--shape", type=_shape, action="append", default=[], metavar="NAME=1,3", help="pin an input"
-    )
-    optimize.add_argument("--keep", action="append", metavar="NAME", help="keep only these outputs")
+    def command(function: Callable[..., int], summary: str, shapes: bool = True) -> Any:
+        """Adds a command, and returns the function that adds its arguments."""
+        own = commands.add_parser(function.__name__[1:], help=summary, description=summary)
+        own.set_defaults(command=function, error=own.error)
+        if shapes:
+            repeated: dict[str, Any] = {"action": "append", "default": [], "metavar": "NAME=1,3"}
+            own.add_argument("--shape", type=_shape, help="an input's shape", **repeated)
+        return own.add_argument
 
-    compare = commands.add_parser("compare", help="time models against the first of them")
-    compare.set_defaults(command=_compare)
-    compare.add_argument(
-        "models", nargs="+", help=f"{_MODEL_HELP}. One alone meets its optimized and compiled forms"
-    )
-    compare.add_argument("--device", default="auto", help="auto, cpu, cuda or onnxruntime")
+    def measuring(add: Any, device: str | None) -> None:
+        add("--device", default=device, help="auto (the default), cpu, cuda or onnxruntime")
+        add("--optimize", metavar="LEVEL", help="build at none (the default), kernels or full")
+        add("--seconds", type=float, help="the time budget for each comparison")
+
+    add = command(_optimize, "run the default pipeline and save the result")
+    add("model", help=_MODEL_HELP)
+    add("-o", "--output", required=True, help="the file to write")
+    add("--verify", action="store_true", help="check the result before saving")
+    add("--opset", type=int, help="convert to this opset")
+    add("--keep", action="append", metavar="NAME", help="keep only these outputs")
+
+    add = command(_inspect, "describe a model, and draw it")
+    add("model", help=_MODEL_HELP)
+    add("-o", "--output", help="an .html explorer or an .svg picture to write")
+
+    add = command(_verify, "check that two models give the same results", shapes=False)
+    add("first", help=_MODEL_HELP)
+    add("second", help="likewise")
+
+    add = command(_compare, "time models against the first of them")
+    add("models", nargs="+", help=f"{_MODEL_HELP}. One alone meets its optimized forms")
+    measuring(add, "auto")
+
+    add = command(_report, "write a report that others can rerun, or rerun one")
+    add("models", nargs="*", help=_MODEL_HELP)
+    add("-o", "--output", metavar="DIR", help="the folder to write")
+    add("--rerun", metavar="MANIFEST", help="repeat a report, and say what differs")
+    add("--allow-code", action="store_true", help="run the passes whose source the manifest holds")
+    measuring(add, None)
     return parser
 
 

@@ -9,6 +9,13 @@ from passlab.cli import main
 from tests.support import op_types, parse
 
 RELU = "(float[n, 4] x) => (float[n, 4] y) { a = Identity(x)\n y = Relu(a) }"
+COMMANDS = [
+    "optimize -o out.onnx",
+    "compare",
+    "report -o out",
+    "inspect -o out.svg",
+    "verify relu.onnx",
+]
 BAD_FILES = {
     "empty": b"",
     "text": b"not a model at all",
@@ -32,18 +39,18 @@ def test_optimize_saves_the_result(capsys):
 
 
 def test_one_model_is_compared_with_its_optimized_and_compiled_forms(capsys):
-    assert main(["compare", "relu.onnx", "--device", "cpu"]) == 0
+    assert main(["compare", "relu.onnx", "--device", "cpu", "--seconds", "0"]) == 0
     printed = capsys.readouterr().out
     assert all(word in printed for word in ("exported", "optimized", "compiled", "CPU"))
 
 
 @pytest.mark.parametrize("kind", BAD_FILES)
-@pytest.mark.parametrize("command", [["optimize", "-o", "out.onnx"], ["compare"]], ids=" ".join)
+@pytest.mark.parametrize("command", COMMANDS)
 def test_a_bad_file_gets_a_message_and_nothing_is_written(kind, command, capsys, tmp_path):
     if BAD_FILES[kind] is not None:
         Path("bad.onnx").write_bytes(BAD_FILES[kind])
     before = set(tmp_path.iterdir())
-    assert main([*command, "bad.onnx"]) == 1
+    assert main([*command.split(), "bad.onnx"]) == 1
     (message,) = capsys.readouterr().err.splitlines()
     assert message.startswith("passlab: Cannot load bad.onnx")
     assert set(tmp_path.iterdir()) == before
@@ -60,6 +67,33 @@ def test_an_operator_that_cannot_run_is_named(capsys):
     passlab.save(parse("(float[2] x) => (float[2] y) { y = com.example.Odd(x) }"), "odd.onnx")
     assert main(["compare", "odd.onnx", "--device", "cpu"]) == 1
     assert "com.example.Odd" in capsys.readouterr().err
+
+
+def test_verify_and_compare_exit_with_1_on_a_difference(capsys):
+    passlab.save(parse(RELU.replace("Relu", "Abs")), "abs.onnx")
+    assert main(["verify", "relu.onnx", "relu.onnx"]) == 0
+    assert main(["verify", "relu.onnx", "abs.onnx"]) == 1
+    assert "The models disagree" in capsys.readouterr().out
+    assert main(["compare", "relu.onnx", "abs.onnx", "--seconds", "0"]) == 1
+    assert "disagrees" in capsys.readouterr().out
+
+
+def test_inspect_describes_and_draws(capsys):
+    assert main(["inspect", "relu.onnx", "--shape", "x=500,4", "-o", "relu.svg"]) == 0
+    assert "FLOPs: 2,000\nOperators: Identity 1, Relu 1" in capsys.readouterr().out
+    assert "Relu" in Path("relu.svg").read_text(encoding="utf-8")
+
+
+def test_a_report_reruns_from_another_folder(capsys, monkeypatch):
+    assert main(["report", "relu.onnx", "-o", "out", "--seconds", "0"]) == 0
+    monkeypatch.chdir("out")
+    assert {file.name for file in Path().iterdir()} == {
+        "report.html",
+        "results.csv",
+        "manifest.json",
+    }
+    assert main(["report", "--rerun", "manifest.json"]) == 0
+    assert "3 identical" in capsys.readouterr().out
 
 
 def test_help_imports_nothing_heavy():
