@@ -3,6 +3,7 @@
 python notebooks/execute.py [NOTEBOOK ...]
 """
 
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -11,17 +12,18 @@ import nbformat
 from nbclient import NotebookClient
 
 FOLDER = Path(__file__).parent
-WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 def executed(notebook):
-    """Runs a notebook in an empty folder, and keeps only the outputs that need no kernel."""
+    """Runs a notebook in an empty folder, with still pictures in place of widgets."""
     with tempfile.TemporaryDirectory() as folder:
         options = {"record_timing": False, "store_widget_state": False, "timeout": 900}
-        NotebookClient(notebook, resources={"metadata": {"path": folder}}, **options).execute()
+        client = NotebookClient(notebook, resources={"metadata": {"path": folder}}, **options)
+        client.execute(env={**os.environ, "PASSLAB_WIDGETS": "0"})
     for cell in notebook.cells:
-        if cell.cell_type == "code":
-            cell.outputs = [each for each in cell.outputs if WIDGET not in each.get("data", {})]
+        for output in cell.get("outputs", ()):
+            if "text/html" in output.get("data", ()):
+                output.data.pop("image/svg+xml", None)  # The HTML has the same picture.
     return notebook
 
 

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-import passlab
 from passlab.rewrite.passes import Pass
 from passlab.rewrite.rules import Rule
 
@@ -54,7 +53,7 @@ def _class_source(cls: type) -> str:
     classes = (n for n in ast.walk(ast.parse("".join(lines))) if isinstance(n, ast.ClassDef))
     earlier = (each for each in classes if each.name == cls.__name__ and each.lineno <= at)
     found = max(earlier, key=lambda each: each.lineno)
-    start = min(each.lineno for each in (found, *found.decorator_list))
+    start = found.decorator_list[0].lineno if found.decorator_list else found.lineno
     return "".join(lines[start - 1 : found.end_lineno])
 
 
@@ -94,10 +93,9 @@ def _scope(code: Any) -> dict[str, Any]:
 
 
 def _bind(name: str, value: Any, lines: dict[str, str]) -> None:
-    public = name in passlab.__all__ and getattr(passlab, name) is value
     if inspect.ismodule(value):
         lines[name] = f"import {value.__name__} as {name}".removesuffix(f" as {value.__name__}")
-    elif public:
+    elif name in dir(package := sys.modules["passlab"]) and getattr(package, name) is value:
         lines[name] = f"from passlab import {name}"
     elif home := _library_of(value):
         lines[name] = f"from {home} import {value.__name__} as {name}"
