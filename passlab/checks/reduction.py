@@ -20,7 +20,7 @@ from passlab.graph.structure import all_nodes, read_values
 from passlab.graph.weights import tensor_of
 from passlab.ops import Fact
 from passlab.ops.evaluation import subgraphs
-from passlab.rewrite.passes import Pass
+from passlab.rewrite.passes import UNOBSERVED, Pass
 
 # Nodes are taken out one by one only from a region of at most this many.
 _SMALL_REGION = 40
@@ -75,7 +75,7 @@ class _Reducer:
         for dynamic in (False, True):
             if region and (example := self.cut(region, dynamic)):
                 with contextlib.suppress(PasslabError):
-                    result = self._culprit.run(example.model, validate=False, **QUIET)
+                    result = self._culprit.run(example.model, validate=False, **UNOBSERVED)
                     if result.log:
                         baseline = Baseline(example.model, [example.inputs], self._tolerance)
                         if not baseline.judge(result.model):
@@ -105,9 +105,6 @@ class _Reducer:
             if node in region and (smaller := self.showing_fault(region - {node})):
                 region, example = region - {node}, smaller
         return example
-
-
-QUIET = {"profile": False, "dump_svg": False, "dump_onnx": False}
 
 
 def _with_inner(node: ir.Node) -> list[ir.Node]:

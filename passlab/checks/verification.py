@@ -28,7 +28,7 @@ from passlab.rewrite.run import Run
 _QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear", "Round")
 # An error is put down to rounding if it is within this many times the effect of one rounding of
 # the inputs, and is not gross.
-_NOISE_MARGIN, _MOST_NOISE = 8, 0.05
+NOISE_MARGIN, _MOST_NOISE = 8, 0.05
 
 
 @dataclasses.dataclass
@@ -121,11 +121,11 @@ class Baseline:
             got = Oracle(other, runtime, self.model, overridden=cuts)({**inputs, **given})
             if worst_error(got, exact) <= self.tolerance:
                 return "Quantizers amplify rounding here. The models agree from each to the next."
-        if max(wrong.values()) <= _MOST_NOISE and (nudged := _nudged(inputs)):
-            near = Oracle(self.model, runtime)({**inputs, **nudged})
+        if max(wrong.values()) <= _MOST_NOISE and (moved := nudged(inputs)):
+            near = Oracle(self.model, runtime)({**inputs, **moved})
             noise = {name: relative_error(near[name], want[name]) for name in wrong}
             if all(
-                error <= _NOISE_MARGIN * noise[name] < math.inf for name, error in wrong.items()
+                error <= NOISE_MARGIN * noise[name] < math.inf for name, error in wrong.items()
             ):
                 return "The first model's outputs move as much when its inputs are rounded."
         return None
@@ -190,14 +190,14 @@ def _outside_opset(model: Model) -> dict[str, ir.Node]:
     return {n.op_type: n for n in standard if signature("", n.op_type, model.opset) is None}
 
 
-def _nudged(inputs: Inputs) -> Inputs:
+def nudged(inputs: Inputs) -> Inputs:
     """Each float moved by about one rounding. Whole numbers are exact, and stay."""
-    rng, nudged = np.random.default_rng(0), {}
+    rng, moved = np.random.default_rng(0), {}
     for name, x in inputs.items():
         if getattr(x, "dtype", None) in dtypes.FLOATS:
             step = rng.choice([-1, 1], x.shape) * dtypes.epsilon(x.dtype) * (x != np.round(x))
-            nudged[name] = np.asarray(x * (1 + step)).astype(x.dtype)
-    return nudged
+            moved[name] = np.asarray(x * (1 + step)).astype(x.dtype)
+    return moved
 
 
 def _named_like(model: Model, like: Model) -> Model:

@@ -10,7 +10,7 @@ from passlab.core.frames import DataFrame, frame
 from passlab.graph.model import ModelLike, load
 from passlab.rewrite.comparing import shown
 from passlab.rewrite.execution import Execution
-from passlab.rewrite.matching import Matcher
+from passlab.rewrite.matching import Matcher, Miss
 from passlab.rewrite.records import counted
 from passlab.rewrite.rewriter import Rewriter
 from passlab.rewrite.rules import Proposal, Rule
@@ -57,12 +57,16 @@ def matches(rule: Rule, model: ModelLike) -> DataFrame:
     return frame(rows, ["node", "op_type", "nodes", "captures", "becomes"])
 
 
-def misses(rule: Rule, model: ModelLike) -> DataFrame:
+def nearest_misses(rule: Rule, model: ModelLike) -> list[tuple[Miss, ir.Node]]:
     found = [
         (matcher.miss, node)
         for node, matcher, proposal in _attempts(rule, model)
         if proposal is None and matcher.miss is not None
     ]
-    found.sort(key=lambda pair: -pair[0].matched)
+    return sorted(found, key=lambda pair: -pair[0].matched)
+
+
+def misses(rule: Rule, model: ModelLike) -> DataFrame:
+    found = nearest_misses(rule, model)
     rows = ((miss.node.name, miss.node.op_type, miss.reason, root.name) for miss, root in found)
     return frame(rows, ["node", "op_type", "reason", "root"])

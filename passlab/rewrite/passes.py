@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from passlab.graph.model import ModelLike
     from passlab.rewrite.run import Run
 
+# The options for a run of our own, which the user's environment is not meant for.
+UNOBSERVED = {"profile": False, "dump_svg": False, "dump_onnx": False}
+
 
 class Pass:
     """A step that may change a graph. Subclass it, and write `apply`, for a pass with options.

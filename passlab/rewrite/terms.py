@@ -123,6 +123,11 @@ class Capture(Term):
         narrowed.test = test or self.test
         return narrowed
 
+    def renamed(self, name: str) -> Capture:
+        twin = copy.copy(self)
+        twin.name = name
+        return twin
+
     @property
     def scalar(self) -> Capture:
         """Matches only a single number that enlarges nothing, and passes it with rank 0."""
