@@ -165,13 +165,17 @@ class _Builder:
         for at in tensors[:1]:
             inputs[at] = self._operand(site, found, at, patterns[at], types)
         for name, setting in settings.items():
-            self._make_up(site, name, setting, name in found.required or name in names[: found.min_inputs])
+            self._make_up(
+                site, name, setting, name in found.required or name in names[: found.min_inputs]
+            )
         for at in tensors[1:]:
             inputs[at] = self._operand(site, found, at, patterns[at], types)
         for at, name in enumerate(names):
             if name in parameters:
                 inputs[at] = self._parameter(site, name, parameters[name])
-        built = Call(call.domain, call.op_type, tuple(inputs), {n: site.given[n] for n in attributes})
+        built = Call(
+            call.domain, call.op_type, tuple(inputs), {n: site.given[n] for n in attributes}
+        )
         built.output_count = site.outputs
         node = self._bound[call] = self._draft.node(built)
         vetting.check_node(node, self._facts)
@@ -193,7 +197,9 @@ class _Builder:
                 patterns.append(self._chosen(each, (site.key, at)))
         if attributes.pop(OTHER_ATTRIBUTES, None) is not None:
             for name in found.attributes:
-                if name not in attributes and (name in found.required or site.pick(name + "?", (False, True))):
+                if name not in attributes and (
+                    name in found.required or site.pick(name + "?", (False, True))
+                ):
                     attributes[name] = Capture(f"{site.key}.{name}", constant=False)
         return patterns, attributes
 
@@ -248,7 +254,9 @@ class _Builder:
         variable = found.type_variable(at)
         allowed = _simplest_first(found.allowed_types.get(variable or "", ()))
         dtype = types.get(variable, self._dtype)
-        if allowed and (dtype not in allowed or (variable not in types and site.op_type.startswith("Cast"))):
+        if allowed and (
+            dtype not in allowed or (variable not in types and site.op_type.startswith("Cast"))
+        ):
             dtype = site.pick((variable, "dtype"), allowed)
         has_axis = not {"axis", "axes"}.isdisjoint({*found.attributes, *found.inputs})
         shape = operands.operand_shape(site, at, has_axis)
@@ -285,7 +293,13 @@ class _Builder:
         hiding = self._choices.pick("dynamic", ("", "", "", "first", "all", "unnamed"))
         for value in graph.outputs:
             shape = facts[value].shape
-            annotate(value, Fact(facts[value].dtype, shape and (None,) * len(shape) if hiding or self._fixed_inputs else shape))
+            annotate(
+                value,
+                Fact(
+                    facts[value].dtype,
+                    shape and (None,) * len(shape) if hiding or self._fixed_inputs else shape,
+                ),
+            )
         for value in graph.inputs if hiding else ():
             if value.name not in self._fixed_inputs:
                 value.shape = _hidden(facts[value].shape, hiding)

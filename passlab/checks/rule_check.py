@@ -174,7 +174,9 @@ def _is_ill_conditioned(model: Model, result: Model, case: Case, verdict: Verdic
     floats = [x for x in tensors if getattr(x, "dtype", None) in dtypes.FLOATS]
     if any(np.isinf(x).any() for x in floats):
         return True
-    weights = {n: v.const_value.numpy() for n, v in model.ir.graph.initializers.items() if v.const_value}
+    weights = {
+        n: v.const_value.numpy() for n, v in model.ir.graph.initializers.items() if v.const_value
+    }
     info = np.finfo(np.float16 if want.dtype in dtypes.HALVES else np.float32)
     largest = max(float(np.abs(x).max(initial=0)) for x in floats)
     floor = NOISE_MARGIN * (float(info.eps) * largest + float(info.smallest_normal))

@@ -124,9 +124,7 @@ class Baseline:
         if max(wrong.values()) <= _MOST_NOISE and (moved := nudged(inputs)):
             near = Oracle(self.model, runtime)({**inputs, **moved})
             noise = {name: relative_error(near[name], want[name]) for name in wrong}
-            if all(
-                error <= NOISE_MARGIN * noise[name] < math.inf for name, error in wrong.items()
-            ):
+            if all(error <= NOISE_MARGIN * noise[name] < math.inf for name, error in wrong.items()):
                 return "The first model's outputs move as much when its inputs are rounded."
         return None
 
