@@ -85,13 +85,14 @@ def _inspect(arguments: argparse.Namespace) -> int:
     if arguments.output:
         passlab.view(model).save(arguments.output)
     counts = costs.op_type.value_counts()
-    listed = ", ".join(f"{operator} {count:,}" for operator, count in counts.items())
+    listed = ", ".join(f"{count:,}\xa0{operator}" for operator, count in counts.items())
     flops, unknown = costs.flops.dropna().sum(), costs.flops.isna().sum()
     print(model)
     print(f"Parameters: {costs.parameters.sum():,}")
     print(f"FLOPs: {int(flops):,}" if hasattr(flops, "__int__") else f"FLOPs: {flops}", end="")
     print(f", and unknown in {unknown:,} nodes" if unknown else "")
-    print(textwrap.fill(f"Operators: {listed or 'none'}", 100, subsequent_indent="  "))
+    lines = textwrap.fill(f"Operators: {listed or 'none'}", 100, subsequent_indent="  ")
+    print(lines.replace("\xa0", " "))  # It only kept each count with its operator.
     return 0
 
 

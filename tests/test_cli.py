@@ -80,7 +80,7 @@ def test_verify_and_compare_exit_with_1_on_a_difference(capsys):
 
 def test_inspect_describes_and_draws(capsys):
     assert main(["inspect", "relu.onnx", "--shape", "x=500,4", "-o", "relu.svg"]) == 0
-    assert "FLOPs: 2,000\nOperators: Identity 1, Relu 1" in capsys.readouterr().out
+    assert "FLOPs: 2,000\nOperators: 1 Identity, 1 Relu" in capsys.readouterr().out
     assert "Relu" in Path("relu.svg").read_text(encoding="utf-8")
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
@@ -23,6 +22,7 @@ from passlab.planner.lowering import build_steps
 from passlab.planner.stages import stages as default_stages
 from passlab.rewrite.manager import Manager, walk
 from passlab.rewrite.passes import Pass
+from passlab.rewrite.run import Run
 
 _SAVINGS = ["nodes", "launches", "arena_bytes"]
 _COLUMNS = ["pass_name", "method", *comparison.SPEED_COLUMNS, "error"]
@@ -65,6 +65,14 @@ class Ablation(Result):
 class _Build(NamedTuple):
     variant: Any
     identity: Hashable  # Builds with equal identities need no timing to be told apart.
+    idle: frozenset[str] = frozenset()  # Passes that could be disabled with no effect.
+
+
+_Outcome = _Build | PasslabError
+
+
+def fired(run: Run) -> set[str]:
+    return {span.name for span in run.spans if span.changed}
 
 
 def enabled_passes(manager: Manager) -> list[Pass]:
@@ -105,14 +113,24 @@ def ablate(
     else:
         manager = pipelines.default() if passes is None else as_manager(passes)
 
-    def build(disabled: Iterable[str]) -> _Build:
+    names = [item.name for item in enabled_passes(manager) if item is not build_steps]
+
+    def build(disabled: list[str]) -> _Build:
         chosen = without(manager, disabled)
-        if not stages:
-            result = chosen.run(source).model
-            return _Build(result, graph_hash(result))
-        program = compile(source, device=device, optimize="kernels", stages=chosen)
-        program(given)
-        return _Build(program, (program.steps.to_csv(), program.memory))
+        if stages:
+            program = compile(source, device=device, optimize="kernels", stages=chosen)
+            program(given)
+            return _Build(program, (program.steps.to_csv(), program.memory))
+        run = chosen.run(source)
+        return _Build(run.model, graph_hash(run), frozenset(names) - fired(run))
+
+    def lacking(name: str, others: list[str], having: _Outcome) -> _Outcome:
+        if isinstance(having, _Build) and name in having.idle:
+            return having
+        try:
+            return build([name, *others])
+        except PasslabError as error:  # That later passes need this one is a finding too.
+            return error
 
     def contrast(before: _Build, after: _Build) -> dict[str, Any]:
         if before.identity == after.identity:
@@ -122,11 +140,14 @@ def ablate(
         saved = {f"{name}_saved": table[name][0] - table[name][1] for name in _SAVINGS}
         return {**table.iloc[1], **saved}
 
-    names = [item.name for item in enabled_passes(manager) if item is not build_steps]
-    whole = build(())
-    rows = [_row(name, "left out", contrast, _attempt(build, [name]), whole) for name in names]
-    growing = itertools.pairwise(_attempt(build, names[i:]) for i in range(len(names) + 1))
-    rows += [_row(n, "added", contrast, *pair) for n, pair in zip(names, growing, strict=True)]
+    whole = build([])
+    rows = [_row(name, "left out", contrast, lacking(name, [], whole), whole) for name in names]
+    # Going backwards, each build tells whether the next would be any different.
+    having: _Outcome = whole
+    for i, name in reversed(list(enumerate(names))):
+        before = lacking(name, names[i + 1 :], having)
+        rows.insert(len(names), _row(name, "added", contrast, before, having))
+        having = before
     table = frame(rows, _COLUMNS)
     idle = len(names) - table.pass_name[table.verdict != "no effect"].nunique()
     level = "" if stages else f" at optimize={optimize!r}"
@@ -138,16 +159,8 @@ def ablate(
     )
 
 
-def _attempt(build: Callable[[list[str]], _Build], disabled: list[str]) -> _Build | PasslabError:
-    """Later passes may not be able to do without an earlier one, which is a finding too."""
-    try:
-        return build(disabled)
-    except PasslabError as error:
-        return error
-
-
 def _row(
-    name: str, method: str, contrast: Callable[..., dict[str, Any]], *pair: _Build | PasslabError
+    name: str, method: str, contrast: Callable[..., dict[str, Any]], *pair: _Outcome
 ) -> dict[str, Any]:
     row = {**dict.fromkeys(_COLUMNS, math.nan), "device": "", "note": ""}
     row.update(pass_name=name, method=method)

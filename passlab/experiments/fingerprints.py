@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,10 @@ import numpy as np
 import onnx_ir as ir
 
 from passlab.graph.model import ModelLike, load
+from passlab.graph.weights import Weight
+
+# Weights never change, and the many graphs of an experiment share them.
+_WEIGHTS: weakref.WeakKeyDictionary[Weight, Any] = weakref.WeakKeyDictionary()
 
 
 def graph_hash(model: ModelLike) -> str:
@@ -62,6 +67,14 @@ def _attribute(attribute: ir.Attr, numbers: dict[ir.Value, Any]) -> Any:
 def _tensor(tensor: Any) -> Any:
     if tensor is None:
         return None
+    if not isinstance(tensor, Weight):
+        return _contents(tensor)
+    if tensor not in _WEIGHTS:
+        _WEIGHTS[tensor] = _contents(tensor)
+    return _WEIGHTS[tensor]
+
+
+def _contents(tensor: Any) -> Any:
     array = tensor.numpy()
     is_text = tensor.dtype == ir.DataType.STRING
     data: Any = repr(array.tolist()).encode() if is_text else np.ravel(array).view(np.uint8)

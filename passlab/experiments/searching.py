@@ -13,7 +13,7 @@ from passlab.core.frames import DataFrame, frame
 from passlab.devices.compiling import check_choice, compile
 from passlab.devices.device import Arrays
 from passlab.experiments import comparison
-from passlab.experiments.ablation import enabled_passes
+from passlab.experiments.ablation import enabled_passes, fired
 from passlab.experiments.comparison import Comparison
 from passlab.experiments.contestants import Settings
 from passlab.experiments.fingerprints import graph_hash
@@ -24,6 +24,7 @@ from passlab.passes import pipelines
 from passlab.planner.costs import estimated_ms
 from passlab.rewrite.manager import Manager
 from passlab.rewrite.passes import Pass
+from passlab.rewrite.run import Run
 
 Order = tuple[Pass, ...]
 _MEASURING_SECONDS, _CONFIRMING_SECONDS = 0.3, 2.0
@@ -89,7 +90,7 @@ def search(
     def agrees(result: Model) -> bool:
         return bool(compared({"source": source, "candidate": result}, 0).frame.agrees.all())
 
-    climb = _Climb(lambda order: managed(order).run(source).model, score, agrees)
+    climb = _Climb(lambda order: managed(order).run(source), score, agrees)
     climb.consider(start)
     first = climb.result
     climb.consider(())
@@ -116,11 +117,11 @@ def _modelled_ms(model: Model, inputs: Arrays, settings: Settings) -> float:
 
 
 class _Climb:
-    """The best order so far. Ties go to the smaller graph, and then to the shorter order."""
+    """The best order so far. Ties go to the smaller graph, and idle passes are dropped."""
 
     def __init__(
         self,
-        run: Callable[[Order], Model],
+        run: Callable[[Order], Run],
         score: Callable[[Model], float],
         agrees: Callable[[Model], bool],
     ) -> None:
@@ -142,10 +143,12 @@ class _Climb:
         self.rows.append((len(self.rows), tuple(item.name for item in order), *outcome))
 
     def _outcome(self, order: Order) -> tuple[float, float, bool, str]:
-        result = self._run(order)
-        key = graph_hash(result)
+        run = self._run(order)
+        result, key = run.model, graph_hash(run)
         if key not in self._scores:
             self._scores[key] = self._score(result)
+        useful = fired(run)
+        order = tuple(item for item in order if item.name in useful)
         rank = self._scores[key], result.node_count, len(order)
         if rank < self._rank and key not in self._checked:
             self._checked[key] = self._agrees(result)

@@ -21,6 +21,8 @@ _SAMPLE_MS = 1.0  # Shorter runs are repeated within one sample, to outweigh the
 _MIN_ROUNDS, _FIRST_LOOK, _MAX_ROUNDS = 7, 30, 500
 _MIN_HEATS, _MAX_HEATS = 4, 10
 _RESAMPLES = 1000
+# A short sample that is this much slower than the best was likely interrupted, and is taken again.
+_INTERRUPTED, _SHORT_MS, _RETAKES = 1.5, 10.0, 4
 RESOLUTION = 0.01  # No smaller difference is ever claimed.
 
 
@@ -57,18 +59,17 @@ def measure(
     Two builds of one graph can differ by 10%, through where their memory and threads happen to
     lie. So while time remains, the whole field is built anew and runs another heat.
     """
-    rng, deadline = np.random.default_rng(0), time.perf_counter() + seconds
-    counts, heats = _runs_per_sample(field), []
+    warm = np.array([min(watch(1) for _ in range(_WARM_UP_RUNS)) for watch in field]).clip(1e-6)
+    rng = np.random.default_rng(0)
+    least_seconds = _MIN_ROUNDS * (warm @ _runs_per_sample(warm)) / 1e3
+    deadline, heats = time.perf_counter() + seconds, []
     while True:
-        left = deadline - time.perf_counter()
-        has_next = rebuild is not None and left > 2 * build_seconds
-        share = max(seconds / _MAX_HEATS, build_seconds / 2) if has_next else left
-        heats.append(_heat(field, counts, min(share, left), rng))
+        left, share = deadline - time.perf_counter(), max(seconds / _MAX_HEATS, least_seconds)
+        is_last = rebuild is None or left < 2 * share + build_seconds
+        heats.append(_heat(field, warm, left if is_last else share, rng))
         found = estimate(heats)
         is_tight = len(heats) >= _MIN_HEATS and max(found.high / found.low) < 1 + 5 * RESOLUTION
-        shortest = build_seconds + _MIN_ROUNDS * np.median(heats[-1] @ counts) / 1e3
-        is_late = time.perf_counter() + shortest > deadline
-        if rebuild is None or is_tight or is_late or len(heats) == _MAX_HEATS:
+        if rebuild is None or is_last or is_tight or len(heats) == _MAX_HEATS:
             return found
         start = time.perf_counter()
         built = {i: rebuild(i) for i in rng.permutation(len(field)).tolist()}
@@ -76,15 +77,17 @@ def measure(
 
 
 def _heat(
-    field: Sequence[Stopwatch], counts: list[int], seconds: float, rng: np.random.Generator
+    field: Sequence[Stopwatch], warm: Array, seconds: float, rng: np.random.Generator
 ) -> Array:
     """A row of times for each round, which takes the variants in a new order."""
+    counts = _runs_per_sample(warm)
     deadline, next_look = time.perf_counter() + seconds, _FIRST_LOOK
-    times = np.empty((_MAX_ROUNDS, len(field)))
+    times, best = np.empty((_MAX_ROUNDS, len(field))), warm.copy()
     with collector_paused():
         for rounds in range(1, _MAX_ROUNDS + 1):
             for i in rng.permutation(len(field)):
-                times[rounds - 1, i] = field[i](counts[i])
+                times[rounds - 1, i] = _sample(field[i], counts[i], best[i])
+                best[i] = min(best[i], times[rounds - 1, i])
             if rounds >= _MIN_ROUNDS and time.perf_counter() >= deadline:
                 break
             if rounds == next_look:
@@ -95,9 +98,16 @@ def _heat(
     return times[:rounds]
 
 
-def _runs_per_sample(field: Sequence[Stopwatch]) -> list[int]:
+def _sample(watch: Stopwatch, count: int, best: float) -> float:
+    taken = watch(count)
+    for _ in range(_RETAKES if best * count < _SHORT_MS else 0):
+        if taken > _INTERRUPTED * best:
+            taken = min(taken, watch(count))
+    return taken
+
+
+def _runs_per_sample(warm: Array) -> list[int]:
     """Variants of like speed get the same count, since a sample's first run finds cold caches."""
-    warm = np.array([min(watch(1) for _ in range(_WARM_UP_RUNS)) for watch in field]).clip(1e-6)
     counts = _SAMPLE_MS / warm[0] * 4.0 ** np.round(np.log2(warm[0] / warm) / 2)
     return counts.clip(1, 1000).astype(int).tolist()
 

@@ -15,6 +15,7 @@ from passlab.experiments.descriptions import user_code
 from passlab.graph.model import Model
 from passlab.reports.manifests import Manifest
 from passlab.rewrite.run import Run
+from passlab.views.markup import size
 
 _KINDS_SHOWN = 3
 
@@ -31,8 +32,8 @@ class Section(NamedTuple):
 
 
 def section(name: str, source: Model, found: Comparison, runs: Mapping[str, Run]) -> Section:
-    about = f"{source.node_count:,} nodes, opset {source.opset}, "
-    about += f"{source.weight_bytes / 1e6:,.1f} MB of weights"
+    weights = size(source.weight_bytes)
+    about = f"{source.node_count:,} nodes, opset {source.opset}, {weights} of weights"
     passes = {label: _passes(run) for label, run in runs.items()}
     return Section(name, about, found.summary, found.caption, found.plot().svg(), passes)
 

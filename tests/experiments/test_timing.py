@@ -63,6 +63,13 @@ def test_a_slow_model_gets_enough_rounds_for_an_interval(monkeypatch):
     assert (found.rounds, found.heats) == (7, 1)
 
 
+def test_interrupted_samples_are_taken_again():
+    rng = np.random.default_rng(0)
+    field = [lambda _, ms=ms: ms + 4 * (rng.random() < 0.5) for ms in (2, 1, 2)]
+    found = timing.measure(field, seconds=60)
+    assert 1.9 < found.low[1] < found.high[1] < 2.1
+
+
 def test_a_control_that_seems_faster_widens_the_interval():
     found = timing.estimate([np.tile([1.0, 0.95, 0.9], (30, 1))])
     assert found.low[1] < 1 < found.speedup[1]
