@@ -13,6 +13,7 @@ import onnx_ir as ir
 from passlab.graph.structure import use_count
 from passlab.ops import dtypes
 from passlab.ops.base import axis_of
+from passlab.passes.blocks import TO_DEPTH, TO_SPACE
 from passlab.passes.padding import Padding
 from passlab.passes.sizes import divided, shape_of, size_of
 from passlab.rewrite.rewriter import Rewriter
@@ -123,10 +124,8 @@ def decompose_trilu(x: Tensor, k: Tensor | None, upper: int) -> Any:
 def decompose_depth_to_space(x: Tensor, block: int, settings: dict[str, Any]) -> Any:
     """DepthToSpace(x) = Reshape(Transpose(Reshape(x)))"""
     depth, height, width = divided(size_of(x, 1), block * block), size_of(x, 2), size_of(x, 3)
-    if settings.get("mode") == "CRD":
-        split, perm = (depth, block, block), [0, 1, 4, 2, 5, 3]
-    else:
-        split, perm = (block, block, depth), [0, 3, 4, 1, 5, 2]
+    mode = settings.get("mode", "DCR")
+    split, perm = (depth, block, block) if mode == "CRD" else (block, block, depth), TO_SPACE[mode]
     moved = op.Transpose(op.Reshape(x, shape_of(0, *split, height, width)), perm=perm)
     return op.Reshape(moved, shape_of(0, depth, height * block, width * block))
 
@@ -135,7 +134,7 @@ def decompose_depth_to_space(x: Tensor, block: int, settings: dict[str, Any]) ->
 def decompose_space_to_depth(x: Tensor, block: int, settings: dict[str, Any]) -> Any:
     """SpaceToDepth(x) = Reshape(Transpose(Reshape(x)))"""
     height, width = divided(size_of(x, 2), block), divided(size_of(x, 3), block)
-    perm = [0, 1, 3, 5, 2, 4] if settings.get("mode") == "CRD" else [0, 3, 5, 1, 2, 4]
+    perm = TO_DEPTH[settings.get("mode", "DCR")]
     moved = op.Transpose(op.Reshape(x, shape_of(0, 0, height, block, width, block)), perm=perm)
     return op.Reshape(moved, shape_of(0, size_of(x, 1) * block**2, height, width))
 

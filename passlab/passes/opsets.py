@@ -16,7 +16,7 @@ from passlab.ops import dtypes
 from passlab.ops.base import signature
 from passlab.ops.schema import LATEST_OPSET, Signature
 from passlab.passes import decompositions
-from passlab.passes.batching import batch
+from passlab.passes.batching import Batch, batch
 from passlab.passes.opset_changes import LOWERING, NEW_VALUES, RAISING, Old
 from passlab.passes.settings import attributes
 from passlab.rewrite import vetting
@@ -66,8 +66,8 @@ class ConvertOpset(Pass):
             raise InputError("The opset cannot change unless the model's functions are inlined.")
         graph.refresh_facts()
         # Halfway there is no valid model, so all of it is one rewrite.
-        with batch(graph) as settle:
-            _Conversion(graph, settle).convert_all(self.opset)
+        with batch(graph) as edits:
+            _Conversion(edits).convert_all(self.opset)
             needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", self.opset)])
             model.ir_version = max(needed, model.ir_version if self.opset > source else 4)
 
@@ -83,8 +83,8 @@ def _is_unchanged(op_type: str, source: int, target: int) -> bool:
 class _Conversion:
     """Until a node is converted, its `version` says in which opset it is to be read."""
 
-    def __init__(self, graph: Rewriter, settle: Callable[[], None]) -> None:
-        self._graph, self._facts, self._settle = graph, graph.facts, settle
+    def __init__(self, edits: Batch) -> None:
+        self._graph, self._facts, self._settle = edits.graph, edits.graph.facts, edits.settle
 
     def convert_all(self, target: int) -> None:
         graph = self._graph

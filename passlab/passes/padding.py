@@ -11,7 +11,7 @@ import onnx_ir as ir
 from passlab.graph.structure import is_op, use_count
 from passlab.ops import dtypes
 from passlab.ops.base import axes_of
-from passlab.passes.settings import setting
+from passlab.passes.settings import Site, setting
 from passlab.rewrite.rewriter import Rewriter
 from passlab.rewrite.rules import rule
 from passlab.rewrite.terms import Tensor, Term, any_of, op, require, var
@@ -133,3 +133,35 @@ def fold_pad_into_pool(
     counted = settings.get("count_include_pad") or not any(settings.get("pads") or ())
     require(counted, "its own padding does not count towards the mean")
     return op.AveragePool(x, **{**merged, "count_include_pad": 1})
+
+
+@rule(
+    op.Slice(op.Conv(*var.inputs, **var.settings).named("full"), *var.bounds, **var.options),
+    examples=[
+        """(float[1,2,5] x, float[3,2,3] w) => (y) <int64[1] a = {0}, int64[1] b = {-1},
+        int64[1] c = {2}> { full = Conv<pads = [2, 2]>(x, w)  y = Slice(full, a, b, c) }"""
+    ],
+)
+def fold_crop_into_conv(
+    inputs: list[Tensor], settings: dict[str, Any], full: Tensor, node: ir.Node, graph: Rewriter
+) -> Any:
+    """Slice(Conv(x)) = Conv(x) with less padding, where it cuts off only what padding added"""
+    pads, site, spatial = list(settings.get("pads") or ()), Site(node, graph), full.rank - 2
+    require(pads and set(site["steps"] or ()) <= {1}, "it has no padding, or the Slice has steps")
+    strides, starts = settings.get("strides") or [1] * spatial, site["starts"]
+    axes = axes_of(site["axes"] or range(len(starts)), full.rank)
+    for axis, start, end in zip(axes, starts, site["ends"], strict=True):
+        size = full.shape[axis]
+        if isinstance(size, int):
+            kept = range(size)[start:end]
+            require(kept, "nothing is left")
+            start, cut = kept.start, size - kept.stop
+        else:
+            require(start >= 0 and not 0 <= end < 2**31 - 1, "what is cut depends on the size")
+            cut = max(-end, 0)
+        if start or cut:
+            require(axis >= 2, "it cuts the batch or the channels")
+            pads[axis - 2] -= start * strides[axis - 2]
+            pads[axis - 2 + spatial] -= cut * strides[axis - 2]
+    require(min(pads) >= 0, "it cuts off more than the padding")
+    return op.Conv(*inputs, **{**settings, "pads": pads})

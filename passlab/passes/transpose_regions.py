@@ -18,7 +18,7 @@ from passlab.passes.cuts import NEW, OLD, Network
 from passlab.passes.settings import Site
 from passlab.passes.transpose_handlers import Groups, Layout, Perm, handler_of, inverse
 from passlab.rewrite.rewriter import Rewriter
-from passlab.rewrite.terms import Call, Declined, require
+from passlab.rewrite.terms import Call, Declined, op, require
 
 # What a size that is known only at run time counts as.
 _TYPICAL_SIZE = 256
@@ -50,6 +50,10 @@ class Charge(NamedTuple):
 
 def is_identity(perm: Sequence[int]) -> bool:
     return all(axis == position for position, axis in enumerate(perm))
+
+
+def transposed(x: Any, perm: Sequence[int]) -> Any:
+    return x if is_identity(perm) else op.Transpose(x, perm=perm)
 
 
 def composed(first: Sequence[int], then: Sequence[int]) -> Perm:

@@ -13,12 +13,12 @@ from passlab.core.errors import InputError, unknown_name
 from passlab.graph.shapes import declared
 from passlab.ops import dtypes
 from passlab.ops.facts import Array
-from passlab.passes.batching import batch
+from passlab.passes.batching import Batch, batch
 from passlab.passes.identities import merge_transposes, remove_transpose
 from passlab.passes.settings import attributes
 from passlab.passes.shape_arithmetic import constant_target
 from passlab.passes.transpose_handlers import Perm, inverse
-from passlab.passes.transpose_regions import Region, composed, is_identity, only_moves_ones, perm_of
+from passlab.passes.transpose_regions import Region, composed, is_identity, only_moves_ones, perm_of, transposed
 from passlab.rewrite.drafting import Draft
 from passlab.rewrite.driver import RuleSet
 from passlab.rewrite.manager import Manager
@@ -26,10 +26,6 @@ from passlab.rewrite.passes import Pass, graph_pass
 from passlab.rewrite.rewriter import Rewriter
 from passlab.rewrite.rules import rule
 from passlab.rewrite.terms import Call, Tensor, any_of, const, op, optional, require, var
-
-
-def _transposed(x: Any, perm: Sequence[int]) -> Any:
-    return x if is_identity(perm) else op.Transpose(x, perm=perm)
 
 
 def _in_order(nodes: Sequence[ir.Node]) -> list[ir.Node]:
@@ -47,10 +43,8 @@ def _in_order(nodes: Sequence[ir.Node]) -> list[ir.Node]:
 class _Relayout:
     """Rebuilds the chosen nodes of a region in the new layout, with Transposes at its border."""
 
-    def __init__(
-        self, graph: Rewriter, region: Region, nodes: list[ir.Node], settle: Callable[[], None]
-    ) -> None:
-        self._graph, self._region, self._settle = graph, region, settle
+    def __init__(self, edits: Batch, region: Region, nodes: list[ir.Node]) -> None:
+        self._edits, self._graph, self._region = edits, edits.graph, region
         self._new_forms: dict[tuple[ir.Value, Perm], ir.Value] = {}
         self._bridges: list[ir.Value] = []
         readers = Counter(value for node in nodes for value in node.inputs if value is not None)
@@ -59,21 +53,11 @@ class _Relayout:
             self._rebuild(node)
         for value in self._bridges:
             self._merge_readers(value)
-        graph.prune(self._new_forms.values())
-
-    def _replace(self, olds: Sequence[ir.Value], terms: Sequence[Any]) -> list[ir.Value]:
-        node, draft = olds[0].producer(), Draft(self._graph, self._graph.any_opset)
-        assert node is not None
-        news = [draft.value(term) for term in terms]
-        self._graph.substitute(list(zip(olds, news, strict=True)), draft, node)
-        self._settle()
-        return news
+        self._graph.prune(self._new_forms.values())
 
     def _new_form(self, value: ir.Value, perm: Perm, reader: ir.Node) -> ir.Value:
         if (value, perm) not in self._new_forms:
-            assert reader.graph is not None
-            new = _build_after(self._graph, self._reordered(value, perm), value, reader.graph)
-            self._settle()
+            new = self._edits.derive(self._reordered(value, perm), value, reader.graph)
             self._new_forms[value, perm] = new
             if new is not value and self._region.perms.get(value) == perm:
                 self._share(value, perm, new)
@@ -86,8 +70,8 @@ class _Relayout:
         if region.perms.get(value) == perm:
             source, producer = region.source_perm(value), value.producer()
             if source is not None and producer is not None:
-                return _transposed(producer.inputs[0], composed(source, order))
-            return _transposed(x, order)
+                return transposed(producer.inputs[0], composed(source, order))
+            return transposed(x, order)
         if value in self._stored:
             array = x.constant.reshape(region.shape(value, len(perm)))
             return np.ascontiguousarray(array.transpose(order))
@@ -98,7 +82,7 @@ class _Relayout:
         """Drops the Transposes of `value` that give its new form a second time."""
         for reader in value.consumers():
             if reader is not new.producer() and self._region.reader_perm(reader) == inverse(perm):
-                self._replace(reader.outputs, [new])
+                self._edits.replace(reader, [new])
 
     def _rebuild(self, node: ir.Node) -> None:
         layout, perm, result_perm, settings = self._region.moves[node]
@@ -111,7 +95,7 @@ class _Relayout:
         bridged = [not is_identity(self._region.perms.get(old, ())) for old in node.outputs]
         pairs = zip(call.outputs(len(bridged)), bridged, strict=True)
         terms = [op.Transpose(new, perm=result_perm) if moves else new for new, moves in pairs]
-        news = self._replace(node.outputs, [layout.finish(call, perm)] if layout.finish else terms)
+        news = self._edits.replace(node, [layout.finish(call, perm)] if layout.finish else terms)
         for new, is_bridge in zip(news, bridged, strict=True):
             bridge = new.producer()
             if is_bridge and bridge is not None and bridge.graph is not None:
@@ -124,20 +108,8 @@ class _Relayout:
         first = perm_of(bridge, self._graph) if bridge and bridge.graph is not None else None
         for reader in value.consumers():
             if bridge and first and (then := self._region.reader_perm(reader)):
-                merged = _transposed(bridge.inputs[0], composed(first, then))
-                self._replace(reader.outputs, [merged])
-
-
-def _build_after(graph: Rewriter, term: Any, source: ir.Value, scope: ir.Graph) -> ir.Value:
-    """Adds a term over `source` in front of all readers of `source`."""
-    draft, producer = Draft(graph, graph.any_opset), source.producer()
-    value, is_local = draft.value(term), producer is not None and producer.graph is scope
-    anchor: Any = producer if is_local else scope[0]
-    for node in draft.nodes:
-        graph.insert(node, anchor)
-    if is_local:
-        anchor.append(draft.nodes)
-    return value
+                merged = transposed(bridge.inputs[0], composed(first, then))
+                self._edits.replace(reader, [merged])
 
 
 @graph_pass(uses_editor_only=True)
@@ -156,8 +128,8 @@ def push_transposes(graph: Rewriter) -> None:
                 continue
             region = Region(graph, scope, value, order)
             if nodes := region.best():
-                with batch(graph, node) as settle:
-                    _Relayout(graph, region, nodes, settle)
+                with batch(graph, node) as edits:
+                    _Relayout(edits, region, nodes)
                 pending.extendleft(new for new in graph.added if new.op_type == "Transpose")
                 break
             settled.update(region.perms.items())
@@ -198,7 +170,7 @@ def merge_reshape_into_transpose(
     """A Transpose takes over a Reshape beside it that moves only axes of size 1"""
     require(len(inner.ir.uses()) == 1 and not inner.ir.is_graph_output(), "both are needed")
     perm = composed(first or _as_perm(x.shape, inner.shape), then or _as_perm(inner.shape, y.shape))
-    return _transposed(x, perm)
+    return transposed(x, perm)
 
 
 def _matrix(name: str) -> Any:
@@ -277,12 +249,11 @@ class ConvertLayout(Pass):
         chosen = self._chosen(ranks)
         if not chosen:
             return
-        with batch(graph) as settle:
+        with batch(graph) as edits:
             for value in chosen:
                 last = (0, *range(2, ranks[value]), 1)
                 perm = last if self.to == "channels_last" else inverse(last)
-                _convert_interface(graph, value, perm)
-                settle()
+                _convert_interface(edits, value, perm)
             graph.resynchronize()
         graph.run(optimize_transposes)
 
@@ -298,10 +269,10 @@ class ConvertLayout(Pass):
         return [by_name[name] for name in dict.fromkeys(self.names)]
 
 
-def _convert_interface(graph: Rewriter, value: ir.Value, perm: Perm) -> None:
-    shape, main = value.shape, graph.ir.graph
+def _convert_interface(edits: Batch, value: ir.Value, perm: Perm) -> None:
+    graph, shape, main = edits.graph, value.shape, edits.graph.ir.graph
     if not value.is_graph_input():
-        outer = _build_after(graph, op.Transpose(value, perm=perm), value, main)
+        outer = edits.derive(op.Transpose(value, perm=perm), value, main)
         main.outputs[:] = [outer if each is value else each for each in main.outputs]
         name, inner_name = str(value.name), str(outer.name)
         graph.set_name(value, inner_name)
@@ -311,7 +282,7 @@ def _convert_interface(graph: Rewriter, value: ir.Value, perm: Perm) -> None:
     else:
         outer = value
         if uses := value.uses():
-            inner = _build_after(graph, op.Transpose(value, perm=inverse(perm)), value, main)
+            inner = edits.derive(op.Transpose(value, perm=inverse(perm)), value, main)
             for reader, position in uses:
                 graph.set_input(reader, position, inner)
     if shape is not None:
