@@ -11,7 +11,7 @@ from passlab.core import dims
 from passlab.graph.structure import is_op, use_count
 from passlab.ops import dtypes
 from passlab.passes.settings import Site, attributes
-from passlab.passes.transpose_handlers import inverse
+from passlab.passes.transpose_handlers import Perm, inverse
 from passlab.passes.transpose_regions import perm_of, transposed
 from passlab.rewrite.passes import graph_pass
 from passlab.rewrite.rewriter import Rewriter
@@ -19,7 +19,7 @@ from passlab.rewrite.rules import rule
 from passlab.rewrite.terms import Declined, Tensor, op, require, var
 
 # By mode: how the six axes of the blocks move. Each is the inverse of the other.
-TO_SPACE = {"DCR": (0, 3, 4, 1, 5, 2), "CRD": (0, 1, 4, 2, 5, 3)}
+TO_SPACE: dict[str, Perm] = {"DCR": (0, 3, 4, 1, 5, 2), "CRD": (0, 1, 4, 2, 5, 3)}
 TO_DEPTH = {mode: inverse(perm) for mode, perm in TO_SPACE.items()}
 
 # Runtimes have these two operators for few types.
@@ -43,7 +43,7 @@ def _shuffle_settings(mode: str, deep: Any, spread: Any, wide: Any) -> dict[str,
     return {"blocksize": block, "mode": None if mode == "DCR" else mode}
 
 
-def _mode(perms: dict[str, tuple[int, ...]], perm: tuple[int, ...]) -> str:
+def _mode(perms: dict[str, Perm], perm: Perm) -> str:
     modes = [mode for mode, each in perms.items() if each == perm]
     require(modes, "the axes move in another way")
     return modes[0]
@@ -55,7 +55,7 @@ def _example(shape: str, first: str, perm: str, second: str) -> str:
 
 
 @rule(_SHUFFLE, examples=[_example("8,2,3", "2,2,2,2,3", "0,3,4,1,5,2", "2,4,6")])
-def fuse_depth_to_space(x: Tensor, blocks: Tensor, y: Tensor, perm: tuple[int, ...]) -> Any:
+def fuse_depth_to_space(x: Tensor, blocks: Tensor, y: Tensor, perm: Perm) -> Any:
     """Reshape(Transpose(Reshape(x))) = DepthToSpace(x), where that spreads channels over blocks"""
     mode, spread = _mode(TO_SPACE, perm), [blocks.shape[axis] for axis in perm]
     require(y.rank == 4, "the result is not an image")
@@ -63,7 +63,7 @@ def fuse_depth_to_space(x: Tensor, blocks: Tensor, y: Tensor, perm: tuple[int, .
 
 
 @rule(_SHUFFLE, examples=[_example("2,4,6", "2,2,2,3,2", "0,3,5,1,2,4", "8,2,3")])
-def fuse_space_to_depth(x: Tensor, blocks: Tensor, y: Tensor, perm: tuple[int, ...]) -> Any:
+def fuse_space_to_depth(x: Tensor, blocks: Tensor, y: Tensor, perm: Perm) -> Any:
     """Reshape(Transpose(Reshape(x))) = SpaceToDepth(x), where that gathers blocks into channels"""
     mode = _mode(TO_DEPTH, perm)
     require(y.rank == 4, "the result is not an image")

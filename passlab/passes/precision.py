@@ -20,7 +20,11 @@ from passlab.rewrite.passes import Pass
 from passlab.rewrite.rewriter import Rewriter
 from passlab.rewrite.terms import Call, op
 
-_WIDE = {dtypes.INT32: dtypes.INT64, dtypes.FLOAT16: dtypes.FLOAT32, dtypes.BFLOAT16: dtypes.FLOAT32}
+_WIDE: dict[dtypes.DType, dtypes.DType] = {
+    dtypes.INT32: dtypes.INT64,
+    dtypes.FLOAT16: dtypes.FLOAT32,
+    dtypes.BFLOAT16: dtypes.FLOAT32,
+}
 _TOLERANCES = {dtypes.FLOAT16: 1e-2, dtypes.BFLOAT16: 1e-1}
 # The type of an operand decides more for these than the schema says.
 _NEVER = RANDOM | {"BitCast", "CastLike", "EyeLike", "QuantizeLinear", "DequantizeLinear"}
@@ -48,7 +52,7 @@ class ConvertPrecision(Pass):
         if not found:
             raise InputError(f"Cannot convert to {to!r}. Choose from: int32, float16, bfloat16.")
         self.narrow, self.keep = found[0], frozenset([keep] if isinstance(keep, str) else keep)
-        self.tolerance = _TOLERANCES.get(self.narrow)
+        self.tolerance = _TOLERANCES.get(self.narrow, self.tolerance)
         self._take_name(f"to_{self.narrow}")
 
     def apply(self, graph: Rewriter) -> None:
@@ -128,7 +132,11 @@ class _Plan:
             position
             for position, value in enumerate(node.outputs)
             if (formal := formals[min(position, len(formals) - 1)]).type_str in variables
-            or (is_op(node, "Cast", "ConstantOfShape") and self._is_wide(value) and name in formal.types)
+            or (
+                is_op(node, "Cast", "ConstantOfShape")
+                and self._is_wide(value)
+                and name in formal.types
+            )
         ]
         if is_op(node, "Cast") and not inputs and self._is_bridge(node):
             return [], []
@@ -138,7 +146,9 @@ class _Plan:
     def _is_bridge(self, node: ir.Node) -> bool:
         """Whether a Cast widens what is narrow already, so that its readers can do without it."""
         source = node.inputs[0]
-        return is_op(node, "Cast") and source is not None and self._facts[source].dtype == self._narrow
+        return (
+            is_op(node, "Cast") and source is not None and self._facts[source].dtype == self._narrow
+        )
 
     def _check_constants(self, node: ir.Node, inputs: list[int], outputs: list[int]) -> None:
         values = [*(node.inputs[i] for i in inputs), *(node.outputs[i] for i in outputs)]
@@ -151,7 +161,7 @@ class _Plan:
             if array is not None and (number := self._misfit(array)) is not None:
                 raise InputError(
                     f"{describe(node)} has the constant {number:g}, which does not fit into "
-                    f"{self._narrow}. To leave it wide: ConvertPrecision(..., keep=[{node.op_type!r}])."
+                    f"{self._narrow}. ConvertPrecision(..., keep=[{node.op_type!r}]) leaves it."
                 )
 
     def _limits(self) -> tuple[Any, Any]:
@@ -191,7 +201,9 @@ class _Plan:
             if is_op(node, "ConstantOfShape"):
                 settings["value"] = self._converted(settings.get("value", np.zeros(1)))
             results = Call("", node.op_type, tuple(operands), settings).outputs(len(node.outputs))
-            widened = (op.Cast(y, to=self._wide) if i in outputs else y for i, y in enumerate(results))
+            widened = (
+                op.Cast(y, to=self._wide) if i in outputs else y for i, y in enumerate(results)
+            )
             edits.replace(node, list(widened))
 
     def _form(self, value: ir.Value) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,14 @@ from passlab.passes.identities import merge_transposes, remove_transpose
 from passlab.passes.settings import attributes
 from passlab.passes.shape_arithmetic import constant_target
 from passlab.passes.transpose_handlers import Perm, inverse
-from passlab.passes.transpose_regions import Region, composed, is_identity, only_moves_ones, perm_of, transposed
-from passlab.rewrite.drafting import Draft
+from passlab.passes.transpose_regions import (
+    Region,
+    composed,
+    is_identity,
+    only_moves_ones,
+    perm_of,
+    transposed,
+)
 from passlab.rewrite.driver import RuleSet
 from passlab.rewrite.manager import Manager
 from passlab.rewrite.passes import Pass, graph_pass
