@@ -211,6 +211,14 @@ def _repeating(site: Site) -> Layout:
     return Layout(lambda perm, _: {name: _per_axis(site.input(1), perm)})
 
 
+def _resized_axes(site: Site) -> list[int]:
+    before, after = site.input().shape, site.output().shape
+    axes = site["axes"] or range(len(before))
+    if scales := site["scales"]:
+        return [axis for axis, scale in zip(axes, scales, strict=False) if scale != 1]
+    return [axis for axis in axes if before[axis] != after[axis]]
+
+
 @handler("Resize")
 def _resize(site: Site) -> Layout:
     names = ["scales"] if len(site.node.inputs) == 2 else ["roi", "scales", "sizes"]
@@ -220,9 +228,7 @@ def _resize(site: Site) -> Layout:
     def settings(perm: Perm, _: Perm) -> dict[str, Any]:
         if site["mode"] != "nearest":
             # Runtimes interpolate the last axes, and linearly the middle two of an image as well.
-            sizes = zip(site.input().shape, site.output().shape, strict=True)
-            scales = (not site["axes"] and site["scales"]) or [1] * len(perm)
-            resized = {perm[i] for i, (a, b) in enumerate(sizes) if a != b or scales[i] != 1}
+            resized = set(_moved(_resized_axes(site), perm))
             middle = site["mode"] == "linear" and not site["antialias"] and resized <= {1, 2}
             require(len(perm) == 4 and (resized <= {2, 3} or middle), "runtimes lack that layout")
         if site["axes"]:

@@ -43,7 +43,9 @@ def test_the_operator_goes_and_no_fusion_brings_it_back(name, model):
     onnx.checker.check_model(run.to_onnx(), full_check=True)
 
 
-@pytest.mark.parametrize(("kind", "gates", "outputs"), [("LSTM", 4, "y, h, c"), ("GRU", 3, "y, h"), ("RNN", 1, "y")])
+@pytest.mark.parametrize(
+    ("kind", "gates", "outputs"), [("LSTM", 4, "y, h, c"), ("GRU", 3, "y, h"), ("RNN", 1, "y")]
+)
 def test_bidirectional(kind, gates, outputs):
     call = f'{kind}<direction = "bidirectional", hidden_size = 2>(x, w, r, b, "", start)'
     model = parse(

@@ -85,7 +85,10 @@ def test_nodes_change_in_place():
 
 
 def test_broadcasting_of_opset_6():
-    run, x = ConvertOpset(13).run(graph("y = Add<broadcast = 1, axis = 1>(x, c)", 6)), normal(2, 4, 3, 5)
+    run, x = (
+        ConvertOpset(13).run(graph("y = Add<broadcast = 1, axis = 1>(x, c)", 6)),
+        normal(2, 4, 3, 5),
+    )
     assert_close(oracle(run, {"x": x}), {"y": x + WEIGHTS["c"][:, None, None]})
 
 
@@ -117,7 +120,9 @@ def test_ir_version_follows():
 def test_weights_are_shared_with_the_source():
     model = passlab.datasets.load("tiny_cnn")
     old, new = (m.ir.graph.initializers for m in (model, ConvertOpset(23).run(model).model))
-    assert all(np.shares_memory(v.const_value.numpy(), new[k].const_value.numpy()) for k, v in old.items())
+    assert all(
+        np.shares_memory(v.const_value.numpy(), new[k].const_value.numpy()) for k, v in old.items()
+    )
 
 
 @pytest.mark.parametrize("name", ["tiny_encoder", "tiny_decoder"])

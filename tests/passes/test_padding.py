@@ -83,7 +83,10 @@ def test_rewrites(item, before, after):
         ("fold_pad_into_conv", "p = Pad(x, crop)  y = Conv(p, w)"),
         ("fold_pad_into_conv", 'p = Pad(x, top)  y = Conv<auto_pad = "SAME_UPPER">(p, w)'),
         ("fold_pad_into_pool", f"p = Pad(x, top)  y = MaxPool<{WINDOW}>(p)"),
-        ("fold_pad_into_pool", f"p = Pad(x, top)  y = AveragePool<{WINDOW}, pads = [1, 1, 1, 1]>(p)"),
+        (
+            "fold_pad_into_pool",
+            f"p = Pad(x, top)  y = AveragePool<{WINDOW}, pads = [1, 1, 1, 1]>(p)",
+        ),
         ("fold_pad_into_pool", "p = Pad(x, top)  y = AveragePool<kernel_shape = [1, 1]>(p)"),
         ("fold_crop_into_conv", "c = Conv<pads = [1, 0, 1, 0]>(x, w)  y = Slice(c, one, end, end)"),
     ],
@@ -93,6 +96,8 @@ def test_near_misses(item, body):
 
 
 def test_pads_as_attributes():
-    body = "p = Pad<pads = [0, 1, 0, 0], value = 2.0>(x)  y = Pad<pads = [1, 0, 0, 1], value = 2.0>(p)"
+    body = (
+        "p = Pad<pads = [0, 1, 0, 0], value = 2.0>(x)  y = Pad<pads = [1, 0, 0, 1], value = 2.0>(p)"
+    )
     run = assert_rewrites("merge_pads", parse(f"(float[n,3] x) => (y) {{ {body} }}", 9))
     assert op_types(run) == ["Pad"]

@@ -38,7 +38,9 @@ def test_a_mask_saturates():
     text = "(float[n] x) => (y) {{ {} }}"
     model = parse(text.format("y = Max(x, c)"), c=[np.finfo(np.float32).min, -np.inf])
     body = "h = Cast<to = 10>(x)  m = Max(h, c)  y = Cast<to = 1>(m)"
-    assert_same_graph(to_float16.run(model), parse(text.format(body), c=np.float16([-65504, -np.inf])))
+    assert_same_graph(
+        to_float16.run(model), parse(text.format(body), c=np.float16([-65504, -np.inf]))
+    )
 
 
 def test_a_spelled_out_norm_keeps_its_range():

@@ -33,7 +33,7 @@ WEIGHTS = {
     "repeats": [1, 2, 1, 3],
     "flat": [0, 5, 12],
     "deep": [0, 5, 3, 2, 2],
-    "mixed": [0, 15, 4],
+    "mixed": [0, 6, 10],
 }
 
 
@@ -115,7 +115,11 @@ def test_old_softmax_follows_where_its_rows_stay():
 
 def test_shape_follows():
     model = graph(f"s = Shape<start = 1>(t)  u = Relu(t)  y = {OUT}(u)", outputs="y, s")
-    assert sorted(op_types(assert_rewrites(optimize_transposes, model))) == ["Gather", "Relu", "Shape"]
+    assert sorted(op_types(assert_rewrites(optimize_transposes, model))) == [
+        "Gather",
+        "Relu",
+        "Shape",
+    ]
 
 
 def test_a_transpose_moves_to_the_smaller_tensor():
@@ -133,12 +137,14 @@ def test_only_the_part_that_pays_moves():
 
 
 def test_ranks_are_enough():
-    text = f"(float[?,?,?,?] x) => (y) {{ c = com.example.F(x) t = {IN}(c) u = Tanh(t) y = {OUT}(u) }}"
+    body = f"c = com.example.F(x)  t = {IN}(c)  u = Tanh(t)  y = {OUT}(u)"
+    text = f"(float[?,?,?,?] x) => (y) {{ {body} }}"
     assert op_types(optimize_transposes.run(parse(text))) == ["F", "Tanh"]
 
 
 def test_a_large_shared_constant_is_not_copied():
-    text = f"(float[n,8,8,8] x) => (y, z) {{ t = {IN}(x) u = Add(t, w) y = {OUT}(u) z = MatMul(x, w) }}"
+    body = f"t = {IN}(x)  u = Add(t, w)  y = {OUT}(u)  z = MatMul(x, w)"
+    text = f"(float[n,8,8,8] x) => (y, z) {{ {body} }}"
     model = parse(text, w=normal(1, 8, 8, 8))
     assert assert_rewrites(optimize_transposes, model).model.weight_bytes == model.weight_bytes
 
@@ -191,7 +197,8 @@ def test_the_table_takes_new_rows(monkeypatch):
         (
             "merge_reshape_into_transpose",
             "float[2,3,1] x",
-            "s = Constant<value_ints = [1, 3, 2]>() t = Transpose<perm = [1, 0, 2]>(x) y = Reshape(t, s)",
+            "s = Constant<value_ints = [1, 3, 2]>()"
+            "  t = Transpose<perm = [1, 0, 2]>(x)  y = Reshape(t, s)",
             "y = Transpose<perm = [2, 1, 0]>(x)",
         ),
     ],
@@ -205,7 +212,10 @@ def test_rules(item, inputs, before, after):
     [
         ("transpose_to_reshape", f"(float[n,1,2,5] x) => (y) {{ y = {IN}(x) }}"),
         ("fold_transpose_into_gemm", "(int64[3,3] x) => (y) { t = Transpose(x) y = MatMul(t, x) }"),
-        ("fold_transpose_after_gemm", "(float[3,3,3] x) => (y) { p = MatMul(x, x) y = Transpose(p) }"),
+        (
+            "fold_transpose_after_gemm",
+            "(float[3,3,3] x) => (y) { p = MatMul(x, x) y = Transpose(p) }",
+        ),
     ],
 )
 def test_near_misses(item, text):
@@ -223,7 +233,11 @@ def test_a_constant_is_stored_transposed_unless_it_is_shared():
 def test_the_cut_is_the_cheapest(seed):
     random, items = Random(seed), range(7)
     charges = [
-        (random.sample([*items, NEW], random.randint(1, 2)), random.sample([*items, OLD], random.randint(1, 2)), random.randint(1, 9))
+        (
+            random.sample([*items, NEW], random.randint(1, 2)),
+            random.sample([*items, OLD], random.randint(1, 2)),
+            random.randint(1, 9),
+        )
         for _ in range(25)
     ]
     network = Network()
