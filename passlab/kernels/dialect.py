@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from passlab.kernels.steps import Unsupported
@@ -23,10 +24,13 @@ _TYPES = {
     },
     np.dtype("i8"): "long long",
     np.dtype("u8"): "unsigned long long",
+    **dict.fromkeys(dtypes.NARROW - {dtypes.POWER_OF_TWO}, "unsigned char"),
 }
 # 16-bit floats are converted as they are loaded and stored, and computed with as float.
 TO_FLOAT = {dtypes.FLOAT16: "__half2float", dtypes.BFLOAT16: "__bfloat162float"}
 FROM_FLOAT = {dtypes.FLOAT16: "__float2half_rn", dtypes.BFLOAT16: "__float2bfloat16_rn"}
+# The types that are stored in one form and computed with in another.
+ENCODED = dtypes.HALVES | dtypes.NARROW
 
 # NumPy's functions whose operands and result are floats.
 FLOAT_FUNCTIONS = {
@@ -86,6 +90,44 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T lanes[N]; };"""
 __device__ inline float saturated(float x, float largest) {
   return fabs(x) > largest && !isinf(x) ? copysign(largest, x) : x;
 }""",
+    "Minifloat<": """
+// A float of at most 8 bits. The last four parameters are codes: of the sign, of the largest
+// number, and of what an infinity and a NaN turn into.
+template <int MANTISSA, int BIAS, int SIGN, int LARGEST, int BEYOND, int UNDEFINED>
+struct Minifloat {
+  static __device__ float two_to(int power) { return __int_as_float((127 + power) << 23); }
+  static __device__ float decode(int code) {
+    const int size = code & (SIGN - 1), exponent = size >> MANTISSA ? size >> MANTISSA : 1;
+    float x = (size - ((exponent - 1) << MANTISSA)) * two_to(exponent - BIAS - MANTISSA);
+    if (size > LARGEST || (code == SIGN && BEYOND == SIGN))
+      x = __int_as_float(size == BEYOND && BEYOND != UNDEFINED ? 0x7f800000 : 0x7fc00000);
+    return code & SIGN ? -x : x;
+  }
+  static __device__ unsigned char encode(float x) {
+    const int sign = __float_as_uint(x) >> 31 ? SIGN : 0;
+    const int stated = (int)(__float_as_uint(x) >> 23 & 255) - 127;
+    if (x != x) return UNDEFINED;
+    if (stated > 32) return sign | BEYOND;
+    const int power = stated > 1 - BIAS ? stated : 1 - BIAS;
+    const int size = (int)rint(fabs(x) * two_to(MANTISSA - power)) + ((power + BIAS - 1) << MANTISSA);
+    return size == 0 && BEYOND == SIGN ? 0 : sign | (size > LARGEST ? BEYOND : size);
+  }
+};""",
+    "update_atomically<": """
+// Replaces *address with change(*address). W is the aligned word that holds it.
+template <typename W, typename T, typename F>
+__device__ void update_atomically(T* address, F change) {
+  const unsigned offset = (unsigned long long)address % sizeof(W);
+  W* const word = (W*)((char*)address - offset);
+  const W mask = (W)-1 >> 8 * (sizeof(W) - sizeof(T)) << 8 * offset;
+  for (W seen = *word;;) {
+    union { W bits; T value; } own = {seen >> 8 * offset};
+    own.value = change(own.value);
+    const W found = atomicCAS(word, seen, (seen & ~mask) | (own.bits << 8 * offset & mask));
+    if (found == seen) return;
+    seen = found;
+  }
+}""",
     "integer_power(": """
 template <typename T, typename E>
 __device__ T integer_power(T base, E exponent) {
@@ -125,7 +167,41 @@ def stored_type(dtype: DType) -> str:
 
 
 def register_type(dtype: DType) -> str:
-    return stored_type(dtypes.widened(dtype))
+    return stored_type(_computed_as(dtype))
+
+
+def _computed_as(dtype: DType) -> DType:
+    if dtype in dtypes.NARROW:
+        return dtypes.INT32 if dtype in dtypes.SMALL_INTEGERS else dtypes.FLOAT32
+    return dtypes.widened(dtype)
+
+
+def _minifloat(dtype: DType) -> str:
+    stored_type(dtype)
+    about = ml_dtypes.finfo(dtype)
+    codes = np.array([float(about.max), np.inf, np.nan], np.float32).astype(dtype).view(np.uint8)
+    parameters = (about.nmant, 1 - about.minexp, 1 << about.bits - 1, *codes)
+    return f"Minifloat<{', '.join(map(str, parameters))}>"
+
+
+def decoded(text: str, dtype: DType) -> str:
+    """An element as it is stored, turned into the type `register_type(dtype)`."""
+    if dtype in dtypes.SMALL_INTEGERS:
+        low, high = dtypes.limits(dtype)
+        return f"((({text} + {-low}) & {high - low}) - {-low})"
+    if dtype in dtypes.MINIFLOATS:
+        return f"{_minifloat(dtype)}::decode({text})"
+    return f"{TO_FLOAT[dtype]}({text})" if dtype in dtypes.HALVES else text
+
+
+def encoded(text: str, dtype: DType) -> str:
+    """A number, rounded to the type `stored_type(dtype)`."""
+    if dtype in dtypes.SMALL_INTEGERS:
+        low, high = dtypes.limits(dtype)
+        return f"((int)({text}) & {high - low})"
+    if dtype in dtypes.MINIFLOATS:
+        return f"{_minifloat(dtype)}::encode({text})"
+    return f"{FROM_FLOAT[dtype]}({text})" if dtype in dtypes.HALVES else text
 
 
 def template(function: str, dtype: DType) -> str:
@@ -135,6 +211,8 @@ def template(function: str, dtype: DType) -> str:
 
 def literal(number: Any, dtype: DType) -> str:
     """A constant expression of the type `register_type(dtype)`."""
+    if dtype in dtypes.NARROW:
+        return literal(number, _computed_as(dtype))
     if dtype == dtypes.BOOL:
         return "true" if number else "false"
     if dtype in dtypes.INTEGERS:

@@ -7,124 +7,21 @@ is written until an element is asked for, so a chain of operators becomes one ke
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from passlab.kernels import dialect
-from passlab.kernels.index import ZERO, Index, address, unflatten
-from passlab.kernels.memory import View, dense_strides, plain_order
+from passlab.kernels.index import ZERO, Index, address
+from passlab.kernels.memory import View
 from passlab.kernels.steps import Unsupported
+from passlab.kernels.traced import Position, Shape, Traced
 from passlab.kernels.writer import Reduction, Scalar, Writer
 from passlab.ops import dtypes
 from passlab.ops.dtypes import DType
 
-Position = Sequence[Index]
-Shape = tuple[int, ...]
-
-
-def _method(function: str, swapped: bool = False) -> Callable[..., Traced]:
-    def method(x: Traced, *others: Any) -> Traced:
-        return x.xp.apply(function, *((*others, x) if swapped else (x, *others)))
-
-    return method
-
-
-class Traced:
-    __array_ufunc__ = None
-
-    def __init__(
-        self, xp: Tracer, shape: Sequence[int], dtype: DType, element: Callable[[Position], Scalar]
-    ) -> None:
-        self.xp, self.shape, self.dtype = xp, tuple(shape), dtype
-        self.ndim, self.size = len(self.shape), math.prod(self.shape)
-        self.known: Any = None  # The number that every element is, if that is a literal.
-        self._element = element
-        self._elements: dict[tuple[str, ...], Scalar] = {}
-
-    def at(self, position: Position) -> Scalar:
-        """The element at a position, which may have more axes, as in broadcasting."""
-        own = position[len(position) - self.ndim :]
-        own = [ZERO if size == 1 else index for size, index in zip(self.shape, own, strict=True)]
-        key = tuple([index.text for index in own])
-        if key not in self._elements:
-            self._elements[key] = self._element(own)
-        return self._elements[key]
-
-    def moved(self, shape: Sequence[int], source: Callable[[Position], Position]) -> Traced:
-        result = Traced(self.xp, shape, self.dtype, lambda at: self.at(source(at)))
-        result.known = self.known
-        return result
-
-    def astype(self, dtype: Any, copy: bool = False) -> Traced:
-        dtype = np.dtype(dtype)
-        if dtype == self.dtype:
-            return self
-        if self.known is not None:
-            with np.errstate(all="ignore"):
-                number = np.array(self.known, self.dtype).astype(dtype)
-            return self.xp.broadcast_to(number, self.shape)
-        writer = self.xp.writer
-        return Traced(self.xp, self.shape, dtype, lambda at: writer.convert(self.at(at), dtype))
-
-    def reshape(self, shape: Sequence[int]) -> Traced:
-        rest = -math.prod(shape)
-        shape = tuple(self.size // rest if size == -1 else size for size in shape)
-        if [n for n in shape if n != 1] == [n for n in self.shape if n != 1]:
-
-            def source(at: Position) -> Position:
-                kept = (index for index, size in zip(at, shape, strict=True) if size != 1)
-                return [ZERO if size == 1 else next(kept) for size in self.shape]
-
-            return self.moved(shape, source)
-        strides = dense_strides(shape, plain_order(len(shape)))
-        return self.moved(shape, lambda at: unflatten(address(at, strides), self.shape))
-
-    def transpose(self, perm: Sequence[int]) -> Traced:
-        shape = [self.shape[axis] for axis in perm]
-        return self.moved(shape, lambda at: [at[perm.index(axis)] for axis in range(self.ndim)])
-
-    def __getitem__(self, key: Any) -> Traced:
-        items = list(key) if isinstance(key, tuple) else [key]
-        if isinstance(items and items[0], Traced):
-            return self.xp.gather(self, items, 0)
-        gap = next((i for i, item in enumerate(items) if item is ...), len(items))
-        given = [item for item in items if item is not ...]
-        items = [*given[:gap], *[slice(None)] * (self.ndim - len(given)), *given[gap:]]
-        picks = [range(size)[item] for size, item in zip(self.shape, items, strict=True)]
-
-        def source(at: Position) -> Position:
-            free = iter(at)
-            return [
-                next(free) * pick.step + pick.start if isinstance(pick, range) else ZERO + pick
-                for pick in picks
-            ]
-
-        return self.moved([len(pick) for pick in picks if isinstance(pick, range)], source)
-
-    __add__, __radd__ = _method("add"), _method("add", True)
-    __sub__, __rsub__ = _method("subtract"), _method("subtract", True)
-    __mul__, __rmul__ = _method("multiply"), _method("multiply", True)
-    __truediv__, __rtruediv__ = _method("divide"), _method("divide", True)
-    __and__, __or__, __xor__ = _method("bitwise_and"), _method("bitwise_or"), _method("bitwise_xor")
-    __lshift__, __rshift__ = _method("left_shift"), _method("right_shift")
-    __lt__, __le__ = _method("less"), _method("less_equal")
-    __gt__, __ge__ = _method("greater"), _method("greater_equal")
-    __eq__, __ne__ = _method("equal"), _method("not_equal")  # type: ignore[assignment]
-    __neg__, __pow__ = _method("negative"), _method("power")
-
-    def __invert__(self) -> Traced:
-        return self.xp.apply("logical_not" if self.dtype == dtypes.BOOL else "invert", self)
-
-    def __bool__(self) -> bool:
-        raise Unsupported("its array code branches on the data")
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        raise Unsupported(f"its array code uses .{name}, which is not traced")
+__all__ = ["Traced", "Tracer"]
 
 
 def _common_type(operands: Sequence[Any]) -> DType:
@@ -193,7 +90,9 @@ class Tracer:
         if dtype not in dtypes.HALVES or x.dtype == dtype:
             return x.astype(dtype)
         largest = dialect.literal(dtypes.largest_finite(dtype), dtype)
-        return self._formula(f"saturated({{0}}, {largest})", dtype, [x])
+        result = self._formula(f"saturated({{0}}, {largest})", dtype, [x])
+        result.place = x.place
+        return result
 
     def clip(self, x: Traced, low: Any, high: Any) -> Traced:
         return self.minimum(self.maximum(x, low), high)
@@ -202,9 +101,13 @@ class Tracer:
         rest = self.fmod(a, b)
         if rest.dtype.kind == "u":
             return rest
+        if rest.dtype in dtypes.FLOATS:  # A zero takes the divisor's sign too.
+            rest = self.where(rest == 0, self.where(b < 0, -abs(rest), abs(rest)), rest)
         return self.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
 
     def arange(self, size: int) -> Traced:
+        self.writer.count_to(size)
+
         def element(at: Position) -> Scalar:
             return self.writer.let(dtypes.INT64, at[0].text, at[0])._replace(position=at[0])
 
@@ -219,26 +122,28 @@ class Tracer:
     def take(self, x: Traced, indices: Traced, axis: int) -> Traced:
         return self.gather(x, [indices], axis)
 
+    def pick(self, indices: Traced, size: int, at: Position) -> Index:
+        """One element of `indices` as a position along an axis of this size."""
+        if indices.known is not None and -size <= indices.known < size:
+            return ZERO + indices.known % size
+        return self.writer.position(indices.at(at), size)
+
     def gather(self, x: Traced, indices: Sequence[Traced], axis: int) -> Traced:
         """Indexes the axes from `axis` on, each with one array of `indices`."""
         chosen = np.broadcast_shapes(*(each.shape for each in indices))
         end, sizes = axis + len(chosen), x.shape[axis:]
 
-        def pick(each: Traced, size: int, at: Position) -> Index:
-            if each.known is not None and -size <= each.known < size:
-                return ZERO + each.known % size
-            return self.writer.position(each.at(at[axis:end]), size)
-
         def source(at: Position) -> Position:
-            picked = [pick(each, size, at) for each, size in zip(indices, sizes, strict=False)]
+            picked = [self.pick(*pair, at[axis:end]) for pair in zip(indices, sizes, strict=False)]
             return [*at[:axis], *picked, *at[end:]]
 
         return x.moved((*x.shape[:axis], *chosen, *sizes[len(indices) :]), source)
 
-    def _placed(self, x: Traced, axis: int, start: int, size: int, other: Traced) -> Traced:
+    def placed(self, x: Traced, axis: int, start: int, size: int, other: Traced) -> Traced:
         """`x` at `start` along an axis of length `size`, and `other` around it."""
         length, writer = x.shape[axis], self.writer
         shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])
+        writer.count_to(size)
 
         def element(at: Position) -> Scalar:
             index, end = at[axis], start + length
@@ -267,13 +172,13 @@ class Tracer:
         wrapped = second.moved(
             shape, lambda at: [*at[:axis], (at[axis] + -start % length) % length, *at[axis + 1 :]]
         )
-        return self._placed(first, axis, 0, start + length, wrapped)
+        return self.placed(first, axis, 0, start + length, wrapped)
 
     def padded(self, x: Traced, widths: Sequence[tuple[int, int]], fill: Any) -> Traced:
         filler = self.asarray(fill, x.dtype)
         for axis, (before, after) in enumerate(widths):
             if before or after:
-                x = self._placed(x, axis, before, before + x.shape[axis] + after, filler)
+                x = self.placed(x, axis, before, before + x.shape[axis] + after, filler)
         return x
 
     def windows(self, x: Traced, shape: Sequence[int]) -> Traced:
@@ -311,6 +216,10 @@ class Tracer:
     def sum(self, x: Traced, axis: Shape | int, keepdims: bool = False) -> Traced:
         wide = x if x.dtype in dtypes.FLOATS or x.dtype.itemsize == 8 else x.astype(dtypes.INT64)
         return self._reducing("add", wide, axis, keepdims)
+
+    def mean(self, x: Traced, axis: Shape | int, keepdims: bool = False) -> Traced:
+        total = self.sum(x, axis, keepdims)
+        return total / (x.size // max(total.size, 1))
 
     def prod(self, x: Traced, axis: Shape | int, keepdims: bool = False) -> Traced:
         return self._reducing("multiply", x, axis, keepdims)

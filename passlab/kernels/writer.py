@@ -16,6 +16,7 @@ from passlab.kernels.memory import View
 from passlab.kernels.steps import Unsupported
 from passlab.ops import dtypes
 from passlab.ops.dtypes import DType
+from passlab.ops.facts import Array
 
 WARP = 32
 
@@ -46,6 +47,7 @@ class Scalar(NamedTuple):
     dtype: DType
     scope: Scope | None = None
     position: Index | None = None
+    table: Array = None  # The constant that it is an element of.
 
 
 class Reduction(NamedTuple):
@@ -72,9 +74,30 @@ class Writer:
         self.root = Scope(0)
         self.parameters: dict[Any, tuple[str, View]] = {}
         self.reductions: list[Reduction] = []
+        self.largest_index = 0
         self._fault_flag = fault_flag
         self._numbers = itertools.count(1)
         self._known: dict[tuple[str, str], str] = {}
+
+    def count_to(self, size: int) -> None:
+        """Notes how far an index goes in an array that is never in memory."""
+        self.largest_index = max(self.largest_index, size)
+
+    def open_rows(self, rows: int) -> Index:
+        """Starts the kernel, and gives the number of the row that a thread works on."""
+        threads, body = self.threads, self.root.body
+        number = "(index_t)blockIdx.x * blockDim.x + threadIdx.x"
+        if threads == 1:
+            body += [f"const index_t row = {number};", f"if (row >= {rows}) return;"]
+        elif threads > WARP:
+            body += ["const index_t thread = threadIdx.x, row = blockIdx.x;"]
+        else:
+            body += [
+                f"const index_t thread = threadIdx.x % {threads}, wanted = ({number}) / {threads};",
+                "// Spare threads repeat the last row, because a shuffle needs the whole warp.",
+                f"const index_t row = wanted < {rows} ? wanted : {rows - 1};",
+            ]
+        return Index.variable("row", rows, self.root)
 
     def pointer(self, view: View, prefix: str = "in") -> str:
         key = view.buffer, view.offset, view.dtype
@@ -97,9 +120,9 @@ class Writer:
     def convert(self, x: Scalar, dtype: DType) -> Scalar:
         if x.dtype == dtype or (x.dtype in dtypes.HALVES and dtype == dtypes.FLOAT32):
             return x._replace(dtype=dtype)
-        if dtype in dtypes.HALVES:
-            rounded = f"{dialect.TO_FLOAT[dtype]}({dialect.FROM_FLOAT[dtype]}((float){x.text}))"
-            return self.let(dtype, rounded, x)
+        if dtype in dialect.ENCODED:
+            rounded = dialect.encoded(f"({dialect.register_type(dtype)}){x.text}", dtype)
+            return self.let(dtype, dialect.decoded(rounded, dtype), x)
         converted = self.let(dtype, f"({dialect.register_type(dtype)}){x.text}", x)
         return converted._replace(position=x.position) if dtype == dtypes.INT64 else converted
 
@@ -107,6 +130,9 @@ class Writer:
         """An element used as an index. One out of range reads element 0, and is reported."""
         if x.position is not None and x.position.low >= 0 and x.position.high < size:
             return x.position
+        if x.table is not None and x.table.size and 0 <= x.table.min() <= x.table.max() < size:
+            scope = self._innermost([x])
+            return Index.variable(self._declare("index_t", x.text, scope, "at"), size, scope)
         if self._fault_flag is None or size == 0:
             raise Unsupported("it indexes an empty tensor")
         x = self.convert(x, dtypes.INT64)
@@ -137,14 +163,13 @@ class Writer:
             text = f"*(const {pack}*)({pointer} + {start.grouped})"
             name = self._declare(pack, text, self._innermost([start]), "pack")
             element = f"{name}.lanes[lane{scope.number}]"
-        if view.dtype in dtypes.HALVES:
-            element = f"{dialect.TO_FLOAT[view.dtype]}({element})"
-        return self.let(view.dtype, element, address)
+        loaded = self.let(view.dtype, dialect.decoded(element, view.dtype), address)
+        return loaded._replace(table=view.buffer.source)
 
     def store(self, view: View, address: Index, x: Scalar, loops: Sequence[Scope]) -> list[str]:
         """Stores inside `loops`. Returns what must follow the innermost of them."""
         pointer, scope = self.pointer(view, "out"), loops[-1] if loops else self.root
-        text = f"{dialect.FROM_FLOAT[x.dtype]}({x.text})" if x.dtype in dtypes.HALVES else x.text
+        text = dialect.encoded(x.text, view.dtype)
         packed = self._packed(view, address)
         if packed is None:
             first_only = "if (thread == 0) " if self.threads > 1 and scope is self.root else ""
@@ -154,6 +179,32 @@ class Writer:
         (loops[-2] if len(loops) > 1 else self.root).body.append(f"{pack} result;")
         scope.body.append(f"result.lanes[lane{scope.number}] = {text};")
         return [f"*({pack}*)({pointer} + {packed[0].grouped}) = result;"]
+
+    def update(self, view: View, address: Index, x: Scalar, function: str) -> None:
+        """Combines `x` with an element that other threads may be updating too."""
+        target, dtype = f"{self.pointer(view, 'out')} + {address.grouped}", view.dtype
+        if function == "add" and dtype in (dtypes.FLOAT32, dtypes.INT32):
+            self.root.body.append(f"atomicAdd({target}, {x.text});")
+            return
+        stored, word = dialect.stored_type(dtype), "long long" if dtype.itemsize == 8 else "int"
+        combined = dialect.template(function, dtype).format(dialect.decoded("old", dtype), x.text)
+        change = f"[=]({stored} old) -> {stored} {{ return {dialect.encoded(combined, dtype)}; }}"
+        self.root.body.append(f"update_atomically<unsigned {word}>({target}, {change});")
+
+    @contextlib.contextmanager
+    def running_total(
+        self, function: str, dtype: DType, extent: int, element: Callable[[Index], Scalar]
+    ) -> Iterator[tuple[Scope, Index, Scalar]]:
+        """Opens a loop, and gives it with its counter and the total up to there."""
+        scope, counter = self._loop("k", extent)
+        total, initial = f"total{scope.number}", dtypes.neutral(function, dtype)
+        self.root.body.append(
+            f"{dialect.register_type(dtype)} {total} = {dialect.literal(initial, dtype)};"
+        )
+        with self.nested([scope], self.root):
+            combined = dialect.template(function, dtype).format(total, element(counter).text)
+            scope.body.append(f"{total} = {combined};")
+            yield scope, counter, Scalar(total, dtype, scope)
 
     def _loop(self, name: str, extent: int, start: str = "0", step: int = 1) -> tuple[Scope, Index]:
         scope = Scope(next(self._numbers))
@@ -194,11 +245,9 @@ class Writer:
     ) -> Scalar:
         """Combines `element` over the reduced axes: among a row's threads, or else in a loop."""
         self.reductions.append(reduction)
-        neutral = {"add": 0, "multiply": 1}.get(function)
-        if neutral is None:
-            neutral = dtypes.limits(dtype)[function == "minimum"]
+        self.count_to(reduction.extent)
         wide = dtype if dtype.itemsize >= 4 else dtypes.INT32  # Shuffles move no less.
-        initial = dialect.literal(neutral, wide)
+        initial = dialect.literal(dtypes.neutral(function, dtype), wide)
         if self.probe or reduction.extent == 0:
             return self.convert(Scalar(initial, wide), dtype)
         parent = self._innermost(reduction.kept)

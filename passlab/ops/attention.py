@@ -171,7 +171,7 @@ class Attention(Operator):
         keys = _shape_by_head(operands[1], self.kv_num_heads)[2]
         if len(operands) > 4 and operands[4]:
             keys += operands[4][2]
-        return dims.product((2, keys, *operands[0])) + dims.product((2, keys, *results[0]))  # type: ignore[operator]
+        return 2 * keys * (math.prod(operands[0]) + math.prod(results[0]))
 
 
 class RotaryEmbedding(Operator):

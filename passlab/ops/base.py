@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import enum
 import functools
-import typing
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import onnx_ir as ir
 
-from passlab.ops import dtypes
+from passlab.ops import dtypes, registration
 from passlab.ops.facts import Array, Fact
 from passlab.ops.schema import Signature, attribute_value, standard_signature
 
@@ -63,6 +62,8 @@ class Operator:
     traced: ClassVar[bool] = False
     # Whether `array` also takes and gives numbers of 8 bits and fewer that NumPy lacks.
     narrow_types: ClassVar[bool] = False
+    # The body of a CUDA kernel that is to run in place of `array`.
+    cuda: ClassVar[str] = ""
 
     version: int
     outputs: int
@@ -72,6 +73,10 @@ class Operator:
     def __init_subclass__(cls, abstract: bool = False) -> None:
         if not abstract:
             cls.name = cls.__dict__.get("name", cls.__name__)
+            if not cls.__module__.startswith("passlab."):
+                registration.complete(cls, Operator, fields_of(cls))
+            if cls.cuda:  # Source that is written by hand cannot be fused.
+                cls.kind = Kind.GENERAL
             OPERATORS[cls.domain, cls.name] = cls
             _binding.cache_clear()
             signature.cache_clear()
@@ -82,6 +87,10 @@ class Operator:
 
     def array(self, xp: Any, *operands: Any) -> Any:
         raise NotImplementedError
+
+    def launch(self, *operands: Any) -> tuple[int, int] | None:
+        """The blocks and threads per block for `cuda`. None is a thread for each result element."""
+        return None
 
     def is_supported(self) -> bool:
         """False for rare attribute values, which are left to ONNX's own implementation."""
@@ -115,22 +124,17 @@ class Operator:
 
 OPERATORS: dict[tuple[str, str], type[Operator]] = {}
 
-_ATTRIBUTE_TYPES = {
-    int: ir.AttributeType.INT,
-    float: ir.AttributeType.FLOAT,
-    str: ir.AttributeType.STRING,
-    tuple[int, ...]: ir.AttributeType.INTS,
-    tuple[float, ...]: ir.AttributeType.FLOATS,
-}
-
 
 def lookup(domain: str, op_type: str) -> type[Operator] | None:
     return OPERATORS.get((domain, op_type))
 
 
-def _fields(cls: type[Operator]) -> set[str]:
-    declared = {name for base in cls.__mro__ for name in vars(base).get("__annotations__", ())}
-    return declared - set(Operator.__annotations__)
+def fields_of(cls: type[Operator]) -> set[str]:
+    declared = (vars(base).get("__annotations__", {}) for base in cls.__mro__)
+    names = {
+        name for each in declared for name, hint in each.items() if "ClassVar" not in str(hint)
+    }
+    return names - set(Operator.__annotations__)
 
 
 @functools.cache
@@ -139,10 +143,7 @@ def signature(domain: str, op_type: str, version: int) -> Signature | None:
     cls = lookup(domain, op_type)
     if cls is None or not cls.inputs:
         return standard_signature(domain, op_type, version)
-    hints, names = typing.get_type_hints(cls), sorted(_fields(cls))
-    attributes = {name: _ATTRIBUTE_TYPES[hints[name]] for name in names}
-    defaults = {name: getattr(cls, name) for name in names if hasattr(cls, name)}
-    return Signature(cls.inputs, attributes, defaults, frozenset(names) - set(defaults))
+    return registration.own_signature(cls, fields_of(cls))
 
 
 @functools.cache
@@ -150,7 +151,7 @@ def _binding(domain: str, op_type: str, version: int) -> Any:
     cls, found = lookup(domain, op_type), signature(domain, op_type, version)
     if cls is None or found is None or version < cls.since:
         return None
-    fields = _fields(cls)
+    fields = fields_of(cls)
     named = fields - set(cls.never_parameters)
     parameters = {position: name for position, name in enumerate(found.inputs) if name in named}
     return cls, fields, found.defaults, parameters

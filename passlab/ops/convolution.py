@@ -50,14 +50,16 @@ class Sliding(Operator, abstract=True):
             "pads": (0,) * 2 * rank,
         }.get(attribute)
 
-    def sweeps(self, image: Sequence[Any], kernel: Sequence[int]) -> list[Sweep]:
+    def stated(self, kernel: Sequence[int]) -> list[Sweep]:
+        """The sweeps as far as the attributes give them, whatever the image."""
         rank = len(kernel)
-        columns = (image[2:], kernel, self.strides or (1,) * rank, self.dilations or (1,) * rank)
+        columns = (kernel, self.strides or (1,) * rank, self.dilations or (1,) * rank)
         pads = self.pads if self.pads and self.auto_pad in ("NOTSET", "") else (0,) * 2 * rank
-        return [
-            self._sweep(size, Sweep(taps, stride, dilation, pads[i], pads[rank + i], None))
-            for i, (size, taps, stride, dilation) in enumerate(zip(*columns, strict=True))
-        ]
+        rows = zip(*columns, pads[:rank], pads[rank:], strict=True)
+        return [Sweep(*row, count=None) for row in rows]  # type: ignore[misc]
+
+    def sweeps(self, image: Sequence[Any], kernel: Sequence[int]) -> list[Sweep]:
+        return [self._sweep(*pair) for pair in zip(image[2:], self.stated(kernel), strict=True)]
 
     def _sweep(self, size: Any, sweep: Sweep) -> Sweep:
         if self.auto_pad.startswith("SAME"):
@@ -145,7 +147,7 @@ class FusedConv(Conv):
 
 
 class Pooling(Sliding, abstract=True):
-    def infer(self, x: Fact) -> Fact:
+    def infer(self, x: Fact) -> Any:
         counts = (sweep.count for sweep in self.sweeps(x.shape, self.kernel_shape))
         return Fact(x.dtype, (*x.shape[:2], *counts))
 
@@ -158,11 +160,28 @@ class Pooling(Sliding, abstract=True):
 
 
 class MaxPool(Pooling):
-    def is_supported(self) -> bool:
-        return self.outputs == 1
+    storage_order: int = 0
 
-    def array(self, xp: Any, x: Array) -> Array:
-        return self.pool(xp, x, "maximum", dtypes.limits(x.dtype)[0])
+    def infer(self, x: Fact) -> Any:
+        y = super().infer(x)
+        return y if self.outputs == 1 else [y, Fact(dtypes.INT64, y.shape)]
+
+    def array(self, xp: Any, x: Array) -> Any:
+        lowest = dtypes.limits(x.dtype)[0]
+        y = self.pool(xp, x, "maximum", lowest)
+        if self.outputs == 1:
+            return y
+        sweeps, image = self.sweeps(x.shape, self.kernel_shape), x.shape[2:]
+        windows = patches(xp, x, sweeps, lowest)
+        wins = (windows == y.reshape(y.shape + (1,) * len(image))) | (windows != windows)
+        numbers = patches(xp, xp.arange(x.size).reshape(x.shape), sweeps, x.size)
+        first = xp.reduce_windows("minimum", xp.where(wins, numbers, x.size), len(image))
+        if self.storage_order:  # The same position, counted with the first spatial axis fastest.
+            counted = xp.arange(x.size).reshape((*x.shape[:2], *image[::-1]))
+            first = xp.take(
+                counted.transpose((0, 1, *range(x.ndim - 1, 1, -1))).reshape((x.size,)), first, 0
+            )
+        return y, first
 
 
 class AveragePool(Pooling):
@@ -186,3 +205,26 @@ class LpPool(Pooling):
 
     def array(self, xp: Any, x: Array) -> Array:
         return xp.power(self.pool(xp, xp.power(xp.abs(x), self.p), "add", 0), 1 / self.p)
+
+
+class LRN(Operator):
+    kind = Kind.WINDOW
+    needs_ranks = False
+    alpha: float
+    beta: float
+    bias: float
+    size: int
+
+    @property
+    def kernel_shape(self) -> tuple[int]:
+        return (self.size,)
+
+    def array(self, xp: Any, x: Array) -> Array:
+        squares = (x * x).transpose((0, *range(2, x.ndim), 1))
+        widths = [(0, 0)] * (x.ndim - 1) + [((self.size - 1) // 2, self.size // 2)]
+        sums = xp.reduce_windows("add", xp.windows(xp.padded(squares, widths, 0), [self.size]), 1)
+        sums = sums.transpose((0, x.ndim - 1, *range(1, x.ndim - 1)))
+        return x / xp.power(self.bias + self.alpha / self.size * sums, self.beta)
+
+    def flops(self, operands: Any, results: Any) -> Any:
+        return dims.product((2, self.size, *results[0]))

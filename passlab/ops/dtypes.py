@@ -37,6 +37,7 @@ MINIFLOATS = frozenset(
         *("6_e2m3fn", "6_e3m2fn", "4_e2m1fn"),
     )
 )
+POWER_OF_TWO = np.dtype(ml_dtypes.float8_e8m0fnu)  # The minifloat that is all exponent.
 NARROW = SMALL_INTEGERS | MINIFLOATS
 
 
@@ -66,6 +67,12 @@ def limits(dtype: DType) -> tuple[Any, Any]:
     if dtype in INTEGERS or dtype in SMALL_INTEGERS:
         return int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max)
     return -np.inf, np.inf
+
+
+def neutral(function: str, dtype: DType) -> Any:
+    """What a sum, product, maximum or minimum starts from."""
+    lowest, highest = limits(dtype)
+    return {"add": 0, "multiply": 1, "maximum": lowest, "minimum": highest}[function]
 
 
 def largest_finite(dtype: DType) -> float:

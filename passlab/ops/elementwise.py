@@ -39,7 +39,7 @@ def _softplus(xp: Any, x: Array) -> Array:
     return xp.maximum(x, 0) + xp.log1p(xp.exp(-xp.abs(x)))
 
 
-def _gelu(xp: Any, x: Array, *, approximate: str) -> Array:
+def gelu(xp: Any, x: Array, *, approximate: str) -> Array:
     if approximate == "tanh":
         return 0.5 * x * (1 + xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
     return 0.5 * x * (1 + xp.erf(x * math.sqrt(0.5)))
@@ -83,8 +83,10 @@ TRANSCENDENTAL: dict[str, Callable[..., Array]] = {
     },
     "Sigmoid": _sigmoid,
     "Softplus": _softplus,
-    "Gelu": _gelu,
+    "Gelu": gelu,
     "Swish": lambda xp, x, *, alpha: x * _sigmoid(xp, x if alpha == 1 else alpha * x),
+    "SwiGLU": lambda xp, a, b, *, alpha: a * _sigmoid(xp, alpha * a) * b,
+    "GeGLU": lambda xp, a, b, *, approximate: gelu(xp, a, approximate=approximate) * b,
     "Mish": lambda xp, x: x * xp.tanh(_softplus(xp, x)),
     "Elu": lambda xp, x, *, alpha: xp.where(x < 0, alpha * xp.expm1(x), x),
     "Celu": lambda xp, x, *, alpha: xp.where(x < 0, alpha * xp.expm1(x / alpha), x),
@@ -171,7 +173,29 @@ class Clip(Elementwise):
         return x
 
 
-class Cast(Elementwise):
+class Casting(Elementwise, abstract=True):
+    narrow_types = True
+    saturate: int = 1
+    round_mode: str = "up"
+
+    def fitted(self, xp: Any, x: Array, dtype: dtypes.DType) -> Array:
+        """`x`, changed so that a plain conversion to `dtype` gives what ONNX asks for."""
+        if x.dtype in dtypes.NARROW:
+            x = x.astype(dtypes.FLOAT32)
+        if dtype not in dtypes.MINIFLOATS:
+            return x
+        x = x if x.dtype in dtypes.FLOATS else x.astype(dtypes.FLOAT32)
+        largest = dtypes.largest_finite(dtype)
+        if dtype == dtypes.POWER_OF_TWO:
+            fraction, exponent = xp.frexp(
+                xp.clip(xp.abs(x.astype(dtypes.FLOAT64)), 1 / largest, None)
+            )
+            carry = {"up": fraction > 0.5, "nearest": fraction >= 0.75}.get(self.round_mode, 0)
+            x = xp.where(xp.isfinite(x), xp.ldexp(1.0, exponent - 1 + carry), xp.abs(x))
+        return xp.clip(x, -largest, largest) if self.saturate else x
+
+
+class Cast(Casting):
     since = 6
     to: int
 
@@ -179,15 +203,15 @@ class Cast(Elementwise):
         return dtypes.from_onnx(self.to)
 
     def array(self, xp: Any, x: Array) -> Array:
-        return x
+        return self.fitted(xp, x, dtypes.from_onnx(self.to))
 
 
-class CastLike(Elementwise):
+class CastLike(Casting):
     def infer(self, x: Fact, like: Fact) -> Fact:
         return Fact(like.dtype, x.shape)
 
     def array(self, xp: Any, x: Array, like: Array) -> Array:
-        return x
+        return self.fitted(xp, x, like.dtype)
 
 
 def _truncated_quotient(a: dims.Dim, b: dims.Dim) -> dims.MaybeDim:

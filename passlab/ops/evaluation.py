@@ -9,6 +9,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from passlab.core import dims
+from passlab.core.errors import DeviceError
 from passlab.ops import dtypes
 from passlab.ops.base import Kind, Operator, bind
 from passlab.ops.facts import Array, Fact
@@ -35,6 +37,13 @@ def handles(operator: Operator | None, types: Sequence[Any]) -> bool:
     if operator.kind in (Kind.RESHAPE, Kind.VIEW) or dtypes.ORDINARY.issuperset(types):
         return True
     return operator.narrow_types and (dtypes.ORDINARY | dtypes.NARROW).issuperset(types)
+
+
+def wrong_shape(where: str, found: Any, inferred: Any) -> DeviceError:
+    return DeviceError(
+        f"Cannot run {where}: `array` gives the shape {dims.text(found)}, "
+        f"but `infer` gives {dims.text(inferred)}."
+    )
 
 
 def evaluate(

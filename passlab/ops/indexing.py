@@ -8,6 +8,7 @@ import numpy as np
 
 from passlab.core import dims
 from passlab.core.dims import MaybeDim
+from passlab.ops import dtypes
 from passlab.ops.base import Kind, Operator, along, axes_of, axis_of, scalar
 from passlab.ops.facts import Array, Fact
 
@@ -26,6 +27,7 @@ def _agreed(sizes: tuple[Any, ...]) -> MaybeDim:
 
 class Concat(Moving):
     since = 4
+    narrow_types = True
     moves_symbols = True
     axis: int
 
@@ -94,6 +96,7 @@ def positions(xp: Any, shape: tuple[int, ...]) -> list[Array]:
 
 
 class Gather(Moving):
+    narrow_types = True
     moves_symbols = True
     axis: int
 
@@ -141,6 +144,44 @@ class Trilu(Moving):
         return xp.where(diagonal >= k if self.upper else diagonal <= k, x, x.dtype.type(0))
 
 
+class EyeLike(Moving):
+    dtype: int | None = None
+    k: int
+
+    def infer(self, like: Fact) -> Fact:
+        return Fact(dtypes.from_onnx(self.dtype) if self.dtype else like.dtype, like.shape)
+
+    def array(self, xp: Any, like: Array) -> Array:
+        rows, columns = positions(xp, like.shape)
+        return columns - rows == self.k
+
+
+class OneHot(Moving):
+    symbolic_fields = ("depth",)
+    axis: int
+    depth: Any
+
+    @property
+    def classes(self) -> Any:
+        depth = scalar(self.depth)
+        return int(depth) if isinstance(depth, float) else depth
+
+    def infer(self, indices: Fact, values: Fact) -> Fact:
+        axis = axis_of(self.axis, indices.rank + 1)
+        if dims.less(self.classes, 0):
+            raise ValueError(f"the depth {self.classes} is negative")
+        return Fact(values.dtype, (*indices.shape[:axis], self.classes, *indices.shape[axis:]))
+
+    def array(self, xp: Any, indices: Array, values: Array) -> Array:
+        axis = axis_of(self.axis, indices.ndim + 1)
+        hot = indices.astype(dtypes.INT64).reshape(
+            (*indices.shape[:axis], 1, *indices.shape[axis:])
+        )
+        hot = xp.where(hot < 0, hot + self.classes, hot)
+        classes = xp.arange(self.classes).reshape(along(axis, hot.ndim))
+        return xp.where(hot == classes, values[1], values[0])
+
+
 class DepthToSpace(Moving):
     blocksize: int
     mode: str = "DCR"
@@ -161,6 +202,7 @@ class DepthToSpace(Moving):
 
 class SpaceToDepth(Moving):
     blocksize: int
+    mode: str = "DCR"
 
     def infer(self, x: Fact) -> Fact:
         (n, c, h, w), b = x.shape, self.blocksize
@@ -168,5 +210,6 @@ class SpaceToDepth(Moving):
 
     def array(self, xp: Any, x: Array) -> Array:
         (n, c, h, w), b = x.shape, self.blocksize
-        blocks = x.reshape((n, c, h // b, b, w // b, b)).transpose((0, 3, 5, 1, 2, 4))
+        perm = (0, 3, 5, 1, 2, 4) if self.mode == "DCR" else (0, 1, 3, 5, 2, 4)
+        blocks = x.reshape((n, c, h // b, b, w // b, b)).transpose(perm)
         return blocks.reshape((n, c * b * b, h // b, w // b))

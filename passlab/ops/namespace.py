@@ -54,6 +54,31 @@ class Namespace:
         """Marks what a kernel should write to memory, rather than compute again for each use."""
         return x
 
+    def scattered(
+        self, x: Array, index: Sequence[Array], updates: Array, function: str | None
+    ) -> Array:
+        """A copy of `x` where `updates` replace x[index], or are combined with it by a function."""
+        y = x.copy()
+        if function is None:
+            y[tuple(index)] = updates
+        else:
+            getattr(self, function).at(y, tuple(index), updates)
+        return y
+
+    def cumulative(self, function: str, x: Array, axis: int) -> Array:
+        """Running totals, with "add" or "multiply"."""
+        return (self.cumsum if function == "add" else self.cumprod)(x, axis, x.dtype)
+
+    def sorting_order(self, x: Array, axis: int, descending: bool) -> Array:
+        """A stable argsort in either direction."""
+        if not descending:
+            return self.argsort(x, axis, kind="stable")
+        backwards = self.sorting_order(self.flip(x, axis), axis, False)
+        return x.shape[axis] - 1 - self.flip(backwards, axis)
+
+    def on_host(self, x: Array) -> Array:
+        return x.get() if hasattr(x, "get") else x
+
     def known_scalar(self, x: Array) -> Any:
         """The number that `x` holds, if it is just one and is at hand on the host."""
         return x.item() if isinstance(x, np.ndarray) and x.size == 1 else None

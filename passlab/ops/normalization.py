@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from passlab.core import dims
 from passlab.ops import dtypes
-from passlab.ops.base import Kind, Operator, along, axis_of
+from passlab.ops.base import Kind, Operator, along, axes_of, axis_of
 from passlab.ops.facts import Array, Fact
-from passlab.ops.reduction import Axes, largest, mean, total
+from passlab.ops.reduction import Axes, largest, mean, smallest, total
 
 
 class Normalizing(Operator, abstract=True):
@@ -40,6 +41,15 @@ class LogSoftmax(Softmax):
         axes = self.reduced_axes(x.ndim)
         shifted = x - largest(xp, x, axes)
         return shifted - xp.log(total(xp, xp.exp(shifted), axes))
+
+
+class Hardmax(Softmax):
+    def array(self, xp: Any, x: Array) -> Array:
+        axes = self.reduced_axes(x.ndim)
+        row = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
+        position = xp.arange(math.prod(row)).reshape(row)
+        best = (x == largest(xp, x, axes)) | (x != x)
+        return position == smallest(xp, xp.where(best, position, position.size), axes)
 
 
 def _standardized(xp: Any, x: Array, axes: Axes, epsilon: float) -> tuple[Array, Array, Array]:
@@ -116,16 +126,46 @@ class LpNormalization(Normalizing):
         return xp.where(norm == 0, 0, x / norm)
 
 
+class MeanVarianceNormalization(Normalizing):
+    axes: Axes
+    epsilon: float = 1e-9
+
+    def reduced_axes(self, rank: int) -> Axes:
+        return tuple(sorted(axes_of(self.axes or range(rank), rank)))
+
+    def array(self, xp: Any, x: Array) -> Array:
+        axes = self.reduced_axes(x.ndim)
+        centered = x - mean(xp, x, axes)
+        return centered / (xp.sqrt(mean(xp, centered * centered, axes)) + self.epsilon)
+
+
 class BatchNormalization(Normalizing):
     since = 7
     kind = Kind.MOVE  # Its per-channel operands do not broadcast as elementwise ones do.
     epsilon: float
     momentum: float
+    training_mode: int = 0
 
     def is_supported(self) -> bool:
-        return self.outputs == 1
+        return self.outputs == (3 if self.training_mode else 1)
 
-    def array(self, xp: Any, x: Array, *statistics: Array) -> Array:
+    def infer(self, x: Fact, *statistics: Fact) -> Any:
+        results = [Fact(each.dtype, each.shape) for each in (x, *statistics[2:])]
+        return results if self.training_mode else results[0]
+
+    def array(self, xp: Any, x: Array, *statistics: Array) -> Any:
         wide = dtypes.widened(x.dtype)
-        scale, bias, center, variance = (_per_channel(s.astype(wide), x) for s in statistics)
-        return (x.astype(wide) - center) * (scale / xp.sqrt(variance + self.epsilon)) + bias
+        x = x.astype(wide, copy=False)
+        scale, bias, *used = (_per_channel(s.astype(wide), x) for s in statistics)
+        running = []
+        if self.training_mode:
+            axes = (0, *range(2, x.ndim))
+            center = mean(xp, x, axes)
+            earlier, used = used, [center, mean(xp, (x - center) * (x - center), axes)]
+            running = [
+                (old * self.momentum + new * (1 - self.momentum)).reshape((old.size,))
+                for old, new in zip(earlier, used, strict=True)
+            ]
+        center, variance = used
+        y = (x - center) * (scale / xp.sqrt(variance + self.epsilon)) + bias
+        return [y, *running] if running else y

@@ -6,6 +6,7 @@ from typing import Any
 
 from passlab.core import dims
 from passlab.ops.base import PRIVATE, Kind, Operator
+from passlab.ops.elementwise import gelu
 from passlab.ops.facts import Array, Fact
 
 _ANY_RANK_GEMM = 29
@@ -31,6 +32,8 @@ def finish(xp: Any, y: Array, bias: Array, residual: Array, activation: str) -> 
     for addend in (bias, residual):
         if addend is not None:
             y = y + addend
+    if activation == "gelu_tanh":
+        return gelu(xp, y, approximate="tanh")
     return xp.maximum(y, 0) if activation == "relu" else y
 
 
@@ -89,3 +92,31 @@ class Linear(MatMul):
     ) -> Array:
         y = matmul(xp, a, b)
         return finish(xp, y if self.alpha == 1 else y * self.alpha, bias, residual, self.activation)
+
+
+class Einsum(Operator):
+    equation: str
+
+    def infer(self, *operands: Fact) -> Fact:
+        given, arrow, wanted = self.equation.replace(" ", "").partition("->")
+        sizes: dict[str, Any] = {}
+        elided: Any = ()
+        for term, operand in zip(given.split(","), operands, strict=True):
+            head, dots, tail = term.partition("...")
+            end = operand.rank - len(tail)
+            if end < len(head) or (end > len(head) and not dots):
+                raise ValueError(f"{term!r} does not fit {operand}")
+            elided = dims.broadcast_shapes(elided, operand.shape[len(head) : end])
+            named = operand.shape[: len(head)] + operand.shape[end:]
+            for letter, size in zip(head + tail, named, strict=True):
+                sizes[letter] = dims.broadcast(sizes.get(letter, 1), size)
+        if not arrow:
+            wanted = "..." + "".join(sorted(letter for letter in sizes if given.count(letter) == 1))
+        head, dots, tail = wanted.partition("...")
+        if not sizes.keys() >= {*head, *tail}:
+            raise ValueError(f"the result of {self.equation!r} has an axis that no operand has")
+        shape = (*map(sizes.get, head), *(elided if dots else ()), *map(sizes.get, tail))
+        return Fact(operands[0].dtype, shape)
+
+    def array(self, xp: Any, *operands: Array) -> Array:
+        return xp.einsum(self.equation.replace(" ", ""), *operands, optimize=True)

@@ -197,10 +197,10 @@ class QLinearConv(IntegerFiltering):
         return Fact(operands[7].dtype, self.filtered_shape(operands[0], operands[3]))
 
     def array(self, xp: Any, *operands: Array) -> Array:
-        x, x_scale, x_zero, w, w_scale, w_zero, scale, zero_point, bias = (*operands, None)[:9]
+        x, x_scale, x_zero, w, w_scale, w_zero, scale, zero_point, *bias = operands
         y, per_channel = self.accumulated(xp, x, w, x_zero, w_zero), along(1, x.ndim)
-        if bias is not None:
-            y = y + bias.reshape(per_channel)
+        if bias and bias[0] is not None:
+            y = y + bias[0].reshape(per_channel)
         return _rescaled(xp, y, (x_scale, w_scale.reshape(per_channel), scale), zero_point)
 
     @classmethod

@@ -105,6 +105,14 @@ class GlobalMaxPool(GlobalAveragePool):
     formula = largest
 
 
+class GlobalLpPool(GlobalAveragePool):
+    since = 2
+    p: int
+
+    def reduce(self, xp: Any, x: Array, axes: Axes) -> Array:
+        return xp.power(total(xp, xp.power(xp.abs(x), self.p), axes), 1 / self.p)
+
+
 class ArgMax(Reducing):
     formula = largest
     axis: int
