@@ -109,7 +109,8 @@ struct Minifloat {
     if (x != x) return UNDEFINED;
     if (stated > 32) return sign | BEYOND;
     const int power = stated > 1 - BIAS ? stated : 1 - BIAS;
-    const int size = (int)rint(fabs(x) * two_to(MANTISSA - power)) + ((power + BIAS - 1) << MANTISSA);
+    const int steps = (int)rint(fabs(x) * two_to(MANTISSA - power));
+    const int size = steps + ((power + BIAS - 1) << MANTISSA);
     return size == 0 && BEYOND == SIGN ? 0 : sign | (size > LARGEST ? BEYOND : size);
   }
 };""",

@@ -98,7 +98,8 @@ def own_kernels(
     put_in_scratch(scratch)
     pairs = zip(operator.operands, operation.operands, strict=True)
     operands = {name: None for name in operator.inputs if name not in fields_of(type(operator))} | {
-        operator.inputs[position]: value and read[value] for position, value in pairs
+        operator.inputs[position]: None if value is None else read[value]
+        for position, value in pairs
     }
     results = {f"out{number or ''}": view for number, view in enumerate(written.values())}
     facts = [value and Fact(read[value].dtype, read[value].shape) for value in operation.operands]

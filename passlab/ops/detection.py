@@ -49,7 +49,7 @@ class NonMaxSuppression(Operator):
             own, low, high, area = scores[image, label], lows[image], highs[image], areas[image]
             left = np.arange(own.size) if floor is None else np.flatnonzero(own > floor)
             left = left[np.argsort(-own[left], kind="stable")]
-            for _ in range(min(count or 0, left.size)):
+            for _ in range(min(int(count or 0), left.size)):
                 best, left = left[0], left[1:]
                 chosen.append((image, label, best))
                 sides = np.minimum(high[left], high[best]) - np.maximum(low[left], low[best])

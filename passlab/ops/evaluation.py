@@ -1,4 +1,4 @@
-"""Running one node on the host: our array code where we have it, onnx.reference for the rest."""
+"""Running one node by itself: our array code where we have it, onnx.reference for the rest."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ import onnx_ir as ir
 from passlab.core import dims
 from passlab.core.errors import DeviceError
 from passlab.ops import dtypes
-from passlab.ops.base import Kind, Operator, bind
+from passlab.ops.base import Kind, Operator, bind, parameter_positions
+from passlab.ops.containers import CONTAINER_OPERATORS
 from passlab.ops.facts import Array, Fact
 from passlab.ops.namespace import NUMPY
 
@@ -47,23 +48,45 @@ def wrong_shape(where: str, found: Any, inferred: Any) -> DeviceError:
 
 
 def evaluate(
-    node: ir.Node, opsets: Mapping[str, int], values: Mapping[ir.Value, Any]
+    node: ir.Node, opsets: Mapping[str, int], values: Mapping[ir.Value, Any], xp: Any = NUMPY
 ) -> list[Array]:
     """The node's results. `values` holds its inputs, and whatever its subgraphs capture."""
     inputs = [None if value is None else values[value] for value in node.inputs]
-    if all(x is None or isinstance(x, np.ndarray) for x in inputs) and any(
-        x is not None for x in inputs
-    ):
-        facts = [None if x is None else Fact.of(x) for x in inputs]
-        operator = bind(node, node.version or opsets.get(node.domain, 1), facts)
-        if operator is not None:
-            operands = [inputs[position] for position in operator.operands]
-            found = operator.infer(*(facts[position] for position in operator.operands))
-            types = [fact.dtype for fact in ([found] if isinstance(found, Fact) else found)]
-            if handles(operator, types + [x.dtype for x in operands if x is not None]):
-                with np.errstate(all="ignore"):
-                    return operator.apply(NUMPY, operands, types)[: len(node.outputs)]
-    return _ask_reference(node, opsets, values)
+    if not node.domain and node.op_type == "Identity":
+        return inputs
+    if not node.domain and node.op_type in CONTAINER_OPERATORS:
+        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+        return [CONTAINER_OPERATORS[node.op_type](xp, *inputs, **attributes)]
+    if all(x is None or hasattr(x, "dtype") for x in inputs):
+        version = node.version or opsets.get(node.domain, 1)
+        if (results := _with_array_code(node, version, inputs, xp)) is not None:
+            return results
+    return _ask_reference(node, opsets, {value: NUMPY.on_host(x) for value, x in values.items()})
+
+
+def _with_array_code(
+    node: ir.Node, version: int, inputs: Sequence[Array], xp: Any
+) -> list[Array] | None:
+    parameters = parameter_positions(node, version)
+    facts = [
+        None if x is None else Fact(x.dtype, x.shape, NUMPY.on_host(x) if i in parameters else None)
+        for i, x in enumerate(inputs)
+    ]
+    operator = bind(node, version, facts)
+    if operator is None:
+        return None
+    operands = [inputs[position] for position in operator.operands]
+    found = operator.infer(*(facts[position] for position in operator.operands))
+    inferred = ([found] if isinstance(found, Fact) else found)[: len(node.outputs)]
+    types = [fact.dtype for fact in inferred]
+    if not handles(operator, types + [x.dtype for x in operands if x is not None]):
+        return None
+    with np.errstate(all="ignore"):
+        results = operator.apply(xp, [x if x is None else xp.asarray(x) for x in operands], types)
+    for result, fact in zip(results, inferred, strict=True):
+        if fact.is_static and result.shape != fact.shape:
+            raise wrong_shape(f"{node.op_type} node {node.name!r}", result.shape, fact.shape)
+    return results
 
 
 def _ask_reference(
@@ -84,4 +107,7 @@ def _ask_reference(
         results: Any = ReferenceEvaluator(graph, opsets=versions).run(None, feeds)
     named = dict(zip(names, results, strict=True))
     found = [named.get(value.name or "") for value in node.outputs]
-    return [np.asarray(x) if isinstance(x, np.generic) else x for x in found]
+    arrays = (np.asarray(x) if isinstance(x, np.generic) else x for x in found)
+    return [
+        x.astype(object) if isinstance(x, np.ndarray) and x.dtype.kind == "U" else x for x in arrays
+    ]

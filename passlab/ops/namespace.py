@@ -77,7 +77,9 @@ class Namespace:
         return x.shape[axis] - 1 - self.flip(backwards, axis)
 
     def on_host(self, x: Array) -> Array:
-        return x.get() if hasattr(x, "get") else x
+        if isinstance(x, list):
+            return [self.on_host(each) for each in x]
+        return x.get() if hasattr(x, "get") and hasattr(x, "dtype") else x
 
     def known_scalar(self, x: Array) -> Any:
         """The number that `x` holds, if it is just one and is at hand on the host."""
