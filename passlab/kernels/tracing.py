@@ -62,6 +62,9 @@ class Tracer:
     def stored(self, x: Traced) -> Traced:
         return x
 
+    def is_zero(self, x: Traced) -> bool:
+        return bool(x.known == 0)
+
     def known_scalar(self, x: Traced) -> Any:
         return x.known if x.size == 1 else None
 

@@ -14,6 +14,12 @@ from passlab.ops.facts import Array
 
 # Sums of this many products of bytes stay below 2**24, so float32 holds them exactly.
 _EXACT_TERMS = 256
+# A minimax fit: erf(x) = tanh(x * P(x * x)) within 3e-7 of its size, in float32 arithmetic.
+_ERF_TERMS = (
+    *(1.41852232e-07, -5.66847587e-06, 8.76373297e-05, -0.000619784667),
+    *(-0.00019183079, 0.102769056, 1.12837927),
+)
+_CACHED_ELEMENTS = 1 << 15
 
 
 class Namespace:
@@ -81,6 +87,10 @@ class Namespace:
             return [self.on_host(each) for each in x]
         return x.get() if hasattr(x, "get") and hasattr(x, "dtype") else x
 
+    def is_zero(self, x: Array) -> bool:
+        """Whether `x` is at hand on the host, and holds only zeros."""
+        return isinstance(x, np.ndarray) and not x.any()
+
     def known_scalar(self, x: Array) -> Any:
         """The number that `x` holds, if it is just one and is at hand on the host."""
         return x.item() if isinstance(x, np.ndarray) and x.size == 1 else None
@@ -106,4 +116,24 @@ class Namespace:
         return result
 
 
-NUMPY = Namespace(np, "scipy.special")
+class _Host(Namespace):
+    def erf(self, x: Array) -> Array:
+        """SciPy's takes an element at a time, and would be a quarter of a transformer's time."""
+        if x.dtype != dtypes.FLOAT32:
+            return super().erf(x)
+        flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+        blocks = np.nditer([x, None], flags, buffersize=_CACHED_ELEMENTS)
+        with blocks, np.errstate(over="ignore"):
+            for block, out in blocks:
+                square = block * block
+                total = square * _ERF_TERMS[0]
+                for term in _ERF_TERMS[1:-1]:
+                    total += term
+                    total *= square
+                total += _ERF_TERMS[-1]
+                total *= block
+                np.tanh(total, out=out)
+            return blocks.operands[1]
+
+
+NUMPY = _Host(np, "scipy.special")

@@ -128,16 +128,16 @@ def _per_row(parameter: Array) -> Array:
     return parameter.reshape((parameter.size, 1)) if parameter.ndim == 1 else parameter
 
 
-def _centered(x: Array, zero_point: Array) -> Array:
-    x = x.astype(dtypes.INT16)
-    if zero_point is None:
+def _centered(xp: Any, x: Array, zero_point: Array) -> Array:
+    if zero_point is None or xp.is_zero(zero_point):
         return x
+    x = x.astype(dtypes.INT16)
     return x - (zero_point.reshape(()) if zero_point.size == 1 else zero_point).astype(x.dtype)
 
 
 def _integer_product(xp: Any, a: Array, b: Array, a_zero: Array, b_zero: Array) -> Array:
-    left = _centered(a, None if a_zero is None else _per_row(a_zero))
-    return matmul(xp, left, _centered(b, b_zero), xp.integer_matmul)
+    left = _centered(xp, a, None if a_zero is None else _per_row(a_zero))
+    return matmul(xp, left, _centered(xp, b, b_zero), xp.integer_matmul)
 
 
 def _rescaled(xp: Any, y: Array, scales: tuple[Array, ...], zero_point: Array) -> Array:
@@ -177,9 +177,9 @@ class IntegerFiltering(Filtering, abstract=True):
     traced = True
 
     def accumulated(self, xp: Any, x: Array, w: Array, x_zero: Array, w_zero: Array) -> Array:
-        w = _centered(w, None if w_zero is None else w_zero.reshape(along(0, w.ndim)))
+        w = _centered(xp, w, None if w_zero is None else w_zero.reshape(along(0, w.ndim)))
         sweeps = self.sweeps(x.shape, w.shape[2:])
-        return convolve(xp, _centered(x, x_zero), w, sweeps, self.group, xp.integer_matmul)
+        return convolve(xp, _centered(xp, x, x_zero), w, sweeps, self.group, xp.integer_matmul)
 
 
 class ConvInteger(IntegerFiltering):

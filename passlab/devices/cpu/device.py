@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 
 import numpy as np
+import onnx_ir as ir
 
 from passlab.devices.device import Arrays, Device, Executable, Stored, naming
 from passlab.kernels.memory import Role, View
+from passlab.kernels.steps import Step
+from passlab.ops.evaluation import wrong_shape
 from passlab.ops.facts import Array
 from passlab.ops.namespace import NUMPY
 from passlab.planner.plan import Plan
+
+_TIMED_RUNS = 3
 
 
 def array_in(memory: Array, start: int, view: View) -> Array:
@@ -22,6 +28,20 @@ def array_in(memory: Array, start: int, view: View) -> Array:
     return np.ndarray(view.shape, view.dtype, memory, start + view.offset * size, strides)
 
 
+def _read_only(arrays: dict[ir.Value, Array]) -> dict[ir.Value, Array]:
+    """So that a user's array code cannot change a weight, or a tensor that others still read."""
+    for array in arrays.values():
+        array.flags.writeable = False
+    return arrays
+
+
+def _run(step: Step, inputs: dict[ir.Value, Array], outputs: dict[ir.Value, Array]) -> None:
+    for value, result in step.compute(NUMPY, inputs).items():
+        if result.shape != outputs[value].shape and step.operations:
+            raise wrong_shape(step.describe(), result.shape, outputs[value].shape)
+        outputs[value][...] = result
+
+
 class CpuExecutable(Executable):
     def __init__(self, plan: Plan, device: CpuDevice) -> None:
         super().__init__(plan)
@@ -29,7 +49,7 @@ class CpuExecutable(Executable):
         self._arena = np.empty(plan.memory.arena_bytes, np.uint8)
         self._weights: list[Stored] = []
         self._inputs, self._outputs = self._arrays(plan.inputs), self._arrays(plan.outputs)
-        self._steps = [(s, self._arrays(s.inputs), self._arrays(s.outputs)) for s in plan.steps]
+        self._steps = [(s, _read_only(self._arrays(s.inputs)), self._arrays(s.outputs)) for s in plan.steps]
 
     def _arrays(self, views: Mapping[Array, View]) -> dict[Array, Array]:
         return {key: self._array(view) for key, view in views.items()}
@@ -50,8 +70,16 @@ class CpuExecutable(Executable):
         step = None
         with np.errstate(all="ignore"), naming(lambda: step.describe() if step else ""):
             for step, inputs, outputs in self._steps:
-                for value, result in step.compute(NUMPY, inputs).items():
-                    outputs[value][...] = result
+                _run(step, inputs, outputs)
+
+    def step_microseconds(self) -> list[float]:
+        """The best of a few whole runs: a step's inputs last only until their memory is reused."""
+        with np.errstate(all="ignore"):
+            runs = [
+                [self._device.milliseconds(functools.partial(_run, *each)) for each in self._steps]
+                for _ in range(_TIMED_RUNS)
+            ]
+        return [min(times) * 1e3 for times in zip(*runs, strict=True)]
 
 
 class CpuDevice(Device):
@@ -59,6 +87,7 @@ class CpuDevice(Device):
     name = "CPU (NumPy)"
 
     def load(self, plan: Plan) -> Executable:
+        self.check_fits(plan)
         return CpuExecutable(plan, self)
 
     def store(self, contents: Array) -> Array:
