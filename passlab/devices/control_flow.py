@@ -10,8 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from passlab.graph.shapes import declared
+from passlab.graph.structure import is_op
 from passlab.ops import dtypes
 from passlab.ops.base import axis_of
+from passlab.ops.containers import CONTAINER_OPERATORS
 from passlab.ops.facts import Array
 
 
@@ -112,3 +114,14 @@ CONTROL_FLOW: dict[str, Callable[..., list[Any]]] = {
     "Scan": _scan,
     "SequenceMap": _map,
 }
+
+
+def eager_implementation(node: ir.Node, device: str) -> str:
+    """How a node that runs between plans is run, in the words of `Program.steps`."""
+    if is_op(node, *CONTROL_FLOW):
+        return "inner program"
+    if is_op(node, "NonZero", "Slice", "Identity", *CONTAINER_OPERATORS):
+        return "numpy" if device == "cpu" else "array"
+    if device != "cpu":
+        return "host"
+    return "numpy" if is_op(node, "NonMaxSuppression") else "reference"
