@@ -109,7 +109,8 @@ def test_own_shapes_launch_and_several_results(device):
               const T next = threadIdx.x ? -row[k] : row[k];
               best = next > best ? next : best;
             }
-            (threadIdx.x ? out1 : out)[blockIdx.x] = (threadIdx.x ? -best : best) + (shift ? *shift : 0);
+            best = (threadIdx.x ? -best : best) + (shift ? *shift : 0);
+            (threadIdx.x ? out1 : out)[blockIdx.x] = best;
         """
 
         def infer(self, x, shift=None):
