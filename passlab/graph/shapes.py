@@ -44,6 +44,16 @@ def annotate(value: ir.Value, fact: Fact) -> None:
         value.shape = ir.Shape(map(_annotated_size, fact.shape))
 
 
+def contradicts(value: ir.Value, fact: Fact) -> bool:
+    """Whether an annotation has another rank, or fixes a size that is different or can vary."""
+    if value.shape is None or fact.shape is None:
+        return False
+    return len(value.shape) != fact.rank or any(
+        isinstance(stated, int) and stated != size and dims.is_named(size)
+        for stated, size in zip(value.shape, fact.shape, strict=True)
+    )
+
+
 def _annotated_size(size: dims.MaybeDim) -> int | str | None:
     if isinstance(size, int):
         return size

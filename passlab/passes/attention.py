@@ -17,7 +17,7 @@ from passlab.graph.structure import use_count
 from passlab.ops import dtypes
 from passlab.passes import masks
 from passlab.passes.rounding import FUSABLE, rounds_differently
-from passlab.passes.sources import size_of
+from passlab.passes.sizes import shape_of, size_of
 from passlab.rewrite.rewriter import Rewriter
 from passlab.rewrite.rules import rule
 from passlab.rewrite.terms import Tensor, Term, any_of, const, op, optional, require, var
@@ -89,7 +89,7 @@ def _masking(found: Any, graph: Rewriter) -> dict[str, Any]:
         if found.mask:
             total = masks.above_lowest(total, found.q.dtype, graph)
         if shape[-2:] != lengths:
-            total = op.Expand(total, op.Concat(size_of(found.q, -2), size_of(found.v, -2), axis=0))
+            total = op.Expand(total, shape_of(size_of(found.q, -2), size_of(found.v, -2)))
     return {
         "attn_mask": op.Unsqueeze(total, axes=[1]) if found.q.rank == len(shape) == 3 else total
     }

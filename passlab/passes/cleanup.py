@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+import numpy as np
 import onnx_ir as ir
+from passlab.graph.shapes import annotate, contradicts
+from passlab.passes.settings import attributes
+from passlab.rewrite.terms import op
 
 from passlab.graph.structure import all_graphs, is_op, use_count
 from passlab.ops import lookup
@@ -24,6 +28,49 @@ def remove_dead_code(graph: Rewriter) -> None:
     if unread := [v for v in stored if not use_count(v) and not v.is_graph_input()]:
         with graph.rewrite():
             graph.prune(unread)
+
+
+@graph_pass(uses_editor_only=True)
+def remove_dead_outputs(graph: Rewriter) -> None:
+    """Drops optional results that nothing reads, such as the indices of a MaxPool."""
+    for node in graph.find("MaxPool", "LayerNormalization", "Unique", "LSTM", "GRU", "RNN"):
+        read = [index for index, value in enumerate(node.outputs) if use_count(value)]
+        if read and read[-1] + 1 < len(node.outputs):
+            call = getattr(op, node.op_type)(*node.inputs, **attributes(node))
+            kept = call.outputs(read[-1] + 1)
+            graph.replace(node, [term if i in read else None for i, term in enumerate(kept)])
+
+
+@graph_pass(uses_editor_only=True)
+def inline_branches(graph: Rewriter) -> None:
+    """Replaces an If whose condition is a constant by the branch that it takes."""
+    for node in reversed(list(graph.find("If"))):  # Outer ones first: they discard inner ones.
+        condition = node.graph is not None and graph.constant(node.inputs[0])
+        if isinstance(condition, np.ndarray) and condition.size == 1 and graph.allows(node):
+            branch = node.attributes["then_branch" if condition else "else_branch"].as_graph()
+            with graph.rewrite(node):
+                results = graph.hoist(branch, node)
+                for old, new in zip(node.outputs, results, strict=True):
+                    if use_count(old):
+                        graph.replace_value(old, new)
+                graph.prune([*results, *node.outputs])
+
+
+@graph_pass(uses_editor_only=True)
+def correct_annotations(graph: Rewriter) -> None:
+    """Rewrites the shapes noted on inner values where they contradict the inferred ones."""
+    stale = [
+        value
+        for node in graph.nodes
+        for value in node.outputs
+        if value.shape is not None
+        and not (value.is_graph_output() and node.graph is graph.ir.graph)
+        and contradicts(value, graph.facts[value])
+    ]
+    if stale:
+        with graph.rewrite():
+            for value in stale:
+                annotate(value, graph.facts[value])
 
 
 @graph_pass(uses_editor_only=True)

@@ -28,19 +28,6 @@ def remove_dropout(x: Tensor, training: Any, settings: dict[str, Any], node: ir.
     return x
 
 
-@rule(op.Cast(var.x, to=var.to, **var.settings))
-def remove_cast(x: Tensor, to: int) -> Any:
-    """Cast(x) = x, where x already has the type"""
-    require(dtypes.to_onnx(x.dtype) == to, "it changes the type")
-    return x
-
-
-@rule(op.CastLike(var.x, var.like, **var.settings))
-def resolve_cast_like(x: Tensor, like: Tensor, settings: dict[str, Any]) -> Any:
-    """CastLike(x, like) = Cast(x), where the type of `like` is known"""
-    return op.Cast(x, to=like.dtype, **settings)
-
-
 @rule(
     any_of(
         op.Reshape(var.x, var.shape, **var.settings),
@@ -56,12 +43,24 @@ def remove_reshape(x: Tensor, y: Tensor) -> Any:
     return x
 
 
-@rule(op.Slice(var.x, *var.bounds, **var.settings).named("y"))
-def remove_slice(x: Tensor, y: Tensor, node: ir.Node, graph: Rewriter) -> Any:
-    """Slice(x) = x, where it takes everything in order"""
-    require(x.shape == y.shape, "it changes the shape")
-    steps = getattr(graph.operator(node), "steps", (0,))
-    require(all(step > 0 for step in steps or ()), "it may reverse an axis")
+@rule(
+    any_of(*(f(var.x) for f in (op.Sum, op.Mean, op.Max, op.Min)), op.Split(var.x, *var.sizes, **var.how)),
+    examples=["(float[3] x) => (y) { t = Sum(x) y = Neg(t) }"],
+)
+def remove_single_operand(x: Tensor, node: ir.Node) -> Any:
+    """Sum(x) = x, and likewise Mean, Max, Min and a Split into one part"""
+    require(len(node.outputs) == 1, "it has several parts")
+    return x
+
+
+@rule(
+    any_of(op.MaxPool(var.x, **var.settings), op.AveragePool(var.x, **var.settings)),
+    examples=["(float[1,2,3] x) => (y) { t = MaxPool<kernel_shape=[1]>(x) y = Neg(t) }"],
+)
+def remove_unit_pool(x: Tensor, settings: dict[str, Any]) -> Any:
+    """Pooling over windows of one element changes nothing"""
+    sizes = {*settings["kernel_shape"], *settings.get("strides", ())}
+    require(sizes == {1} and not any(settings.get("pads", ())), "the windows are not single")
     return x
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from passlab.ops import dtypes
 from passlab.ops.base import scalar
 from passlab.ops.facts import Array
-from passlab.passes.sources import RESHAPES, counts_along, made_by, operand, takes_prefix
+from passlab.passes.sources import RESHAPES, counts_along, filling, made_by, operand, takes_prefix
 from passlab.rewrite.rewriter import Rewriter
 from passlab.rewrite.terms import Tensor, op
 
@@ -25,15 +25,6 @@ _COMPARISONS = {
     "GreaterOrEqual": (None, PAST),
     "Less": (None, FUTURE),
 }
-
-
-def _filling(x: Tensor, graph: Rewriter) -> Array:
-    """The one number that fills a tensor, or None."""
-    if node := made_by(x, "ConstantOfShape"):
-        return getattr(graph.operator(node), "value", np.array(np.nan)).flat[0]
-    array = operand(node, 0, graph).constant if (node := made_by(x, "Expand")) else x.constant
-    uniform = array is not None and array.size and (array == array.flat[0]).all()
-    return array.flat[0] if uniform else None
 
 
 def _is_marked(array: Array) -> Array:
@@ -69,7 +60,7 @@ def marked_side(x: Tensor, graph: Rewriter) -> str | None:
         return None
     if node.op_type == "Trilu":
         how: Any = graph.operator(node)
-        number = _filling(first, graph)
+        number = filling(first, graph)
         if how is None or number is None or not _is_marked(number):
             return None
         return {(1, 1): FUTURE, (0, 0): PAST}.get((how.upper, scalar(how.k)))
@@ -79,7 +70,7 @@ def marked_side(x: Tensor, graph: Rewriter) -> str | None:
         return None
     side = marked_side(first, graph)
     if node.op_type == "Where":
-        chosen, other = (_filling(operand(node, i, graph), graph) for i in (1, 2))
+        chosen, other = (filling(operand(node, i, graph), graph) for i in (1, 2))
         if chosen is None or other is None:
             return None
         if other == 0 and _is_marked(chosen):

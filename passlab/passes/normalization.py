@@ -8,6 +8,8 @@ import numpy as np
 
 from passlab.core import dims
 from passlab.ops.facts import Array
+from passlab.passes.affine import per_channel
+from passlab.passes.reshapes import reshaping
 from passlab.passes.rounding import FUSABLE, rounds_differently
 from passlab.rewrite.rules import rule
 from passlab.rewrite.terms import Tensor, Term, any_of, const, op, optional, require, var
@@ -15,10 +17,37 @@ from passlab.rewrite.terms import Tensor, Term, any_of, const, op, optional, req
 _X = var.x.where(dtype=FUSABLE)
 
 
-def _over_root_mean_square(x: Term) -> Term:
-    square = any_of(x**2, x * x)
-    root = op.Sqrt(op.ReduceMean(square, axes=var.axes) + const.epsilon.scalar)
-    return any_of(x / root, x * any_of(op.Reciprocal(root), 1 / root))
+_EPSILON = const.epsilon.scalar
+
+
+def _mean(x: Any) -> Term:
+    return op.ReduceMean(x, axes=var.axes)
+
+
+def _square(x: Term) -> Term:
+    return any_of(x**2, x * x)
+
+
+def _inverse_root(x: Term) -> Term:
+    root = op.Sqrt(x)
+    return any_of(op.Reciprocal(root), 1 / root, x**-0.5)
+
+
+def _normalized(x: Term, variance: Term) -> Term:
+    """x over the root of a variance. Flax multiplies the scale into the inverse root first."""
+    shifted = variance + _EPSILON
+    inverse = _inverse_root(shifted)
+    return any_of(x / op.Sqrt(shifted), x * inverse, x * inverse * const.scale)
+
+
+_MEAN = _mean(_X)
+_CENTERED = _X - _MEAN
+_VARIANCE = any_of(
+    _mean(_square(_CENTERED)),
+    optional(op.Max(_mean(_square(_X)) - _square(_MEAN), 0)),
+)
+# Keras does not center first: x * k + (bias - mean * k), where k = scale / deviation.
+_GAIN = _inverse_root(_VARIANCE + _EPSILON) * const.scale
 
 
 def _row_shape(x: Tensor, axes: tuple[int, ...] | None) -> tuple[int, ...]:
@@ -37,21 +66,70 @@ def _as_row(vector: Array, x: Tensor, row: tuple[int, ...]) -> Array:
     return np.broadcast_to(vector.reshape(vector.shape[len(outer) :]), row)
 
 
-@rule(_over_root_mean_square(_X - op.ReduceMean(_X, axes=var.axes)))
+@rule(any_of(_normalized(_CENTERED, _VARIANCE), _X * _GAIN + (const.bias - _MEAN * _GAIN)))
 @rounds_differently
-def fuse_layer_norm(x: Tensor, axes: tuple[int, ...], epsilon: Array) -> Any:
+def fuse_layer_norm(
+    x: Tensor, axes: tuple[int, ...], epsilon: Array, scale: Array, bias: Array
+) -> Any:
     """(x - mean) / sqrt(variance + epsilon) = LayerNormalization(x)"""
     row = _row_shape(x, axes)
-    return op.LayerNormalization(x, np.ones(row), axis=-len(row), epsilon=float(epsilon))
+    scale = np.ones(row) if scale is None else _as_row(scale, x, row)
+    bias = None if bias is None else _as_row(bias, x, row)
+    return op.LayerNormalization(x, scale, bias, axis=-len(row), epsilon=float(epsilon))
 
 
-@rule(_over_root_mean_square(_X))
+@rule(_normalized(_X, _mean(_square(_X))))
 @rounds_differently
-def fuse_rms_norm(x: Tensor, axes: tuple[int, ...], epsilon: Array) -> Any:
+def fuse_rms_norm(x: Tensor, axes: tuple[int, ...], epsilon: Array, scale: Array) -> Any:
     """x / sqrt(mean(x * x) + epsilon) = RMSNormalization(x)"""
     row = _row_shape(x, axes)
-    ones = np.ones(row, x.dtype)
-    return op.RMSNormalization(x, ones, axis=-len(row), epsilon=float(epsilon))
+    scale = np.ones(row, x.dtype) if scale is None else _as_row(scale, x, row)
+    return op.RMSNormalization(x, scale, axis=-len(row), epsilon=float(epsilon))
+
+
+_LENGTH = op.ReduceL2(_X, axes=var.axes)
+_FLOORED = any_of(op.Clip(_LENGTH, const.floor.scalar), op.Max(_LENGTH, const.floor.scalar), _LENGTH)
+# PyTorch's guard against dividing by zero, which LpNormalization has built in.
+_ZERO_GUARD = np.float32(1e-12)
+
+
+@rule(
+    (_X / optional(op.Expand(_FLOORED, var.shape))).named("y"),
+    examples=[{"x": (2, 4), "axes": [1], "floor": 1e-12}],
+)
+@rounds_differently
+def fuse_l2_normalization(x: Tensor, y: Tensor, axes: tuple[int, ...], floor: Array) -> Any:
+    """x / max(ReduceL2(x), 1e-12) = LpNormalization(x)"""
+    require(axes and len(axes) == 1 and x.shape == y.shape, "it is not along one axis")
+    require(floor is None or floor <= _ZERO_GUARD, "the lower bound of the length counts")
+    return op.LpNormalization(x, axis=axes[0] % x.rank, p=2)
+
+
+_GROUPED = op.InstanceNormalization(
+    reshaping(_X, "groups"), const.ones, const.zeros, epsilon=var.epsilon
+)
+
+
+@rule(
+    reshaping(_GROUPED, "y") * const.scale + const.bias,
+    examples=[
+        """(float[1,4,3] x) => (y) <int64[3] g = {0, 2, -1}, float[2] one = {1, 1},
+        float[2] zero = {0, 0}, float[4,1] c = {1, 2, 3, 4}> { t = Reshape(x, g) s = Shape(x)
+        n = InstanceNormalization(t, one, zero) u = Reshape(n, s) v = Mul(u, c) y = Add(v, c) }"""
+    ],
+)
+@rounds_differently
+def fuse_group_norm(x: Tensor, y: Tensor, groups: Tensor, epsilon: float, **found: Any) -> Any:
+    """InstanceNormalization of groups of channels, scaled and shifted = GroupNormalization(x)"""
+    require(x.shape == y.shape and x.rank > 2, "the shape is not restored")
+    channels, count = x.shape[1], found["ones"].size
+    require(isinstance(channels, int) and channels % count == 0, "the groups cut channels")
+    require(groups.shape[0] == x.shape[0], "the groups mix the batch")
+    require((found["ones"] == 1).all() and not found["zeros"].any(), "the groups are scaled")
+    scale, bias = (
+        np.broadcast_to(per_channel(found[name], x.shape, 1), channels) for name in ("scale", "bias")
+    )
+    return op.GroupNormalization(x, scale, bias, num_groups=count, epsilon=epsilon)
 
 
 _LAYER_NORM = op.LayerNormalization(

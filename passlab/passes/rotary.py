@@ -12,8 +12,8 @@ from passlab.passes.sources import (
     made_by,
     operand,
     segment_of,
-    size_of,
 )
+from passlab.passes.sizes import shape_of, size_of
 from passlab.rewrite.rewriter import Rewriter
 from passlab.rewrite.rules import rule
 from passlab.rewrite.terms import Tensor, Term, op, require, var
@@ -78,7 +78,7 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, graph: Rewriter) -> Term:
         if width != half:
             rows = op.Slice(rows, starts=[0], ends=[half], axes=[2])
         if batch != x.shape[0] and not graph.any_opset:  # Only `compile` broadcasts them.
-            rows = op.Expand(rows, op.Concat(size_of(x, 0), [1, 1], axis=0))
+            rows = op.Expand(rows, shape_of(size_of(x, 0), 1, 1))
         return rows
 
     if head_axis == 1:

@@ -51,10 +51,15 @@ def own_constant(value: ir.Value | None, graph: Rewriter) -> Array:
     )
 
 
-def size_of(x: Tensor, axis: int) -> Any:
-    """A tensor of one element that holds the size of an axis."""
-    size = x.shape[axis]
-    return np.array([size]) if isinstance(size, int) else op.Gather(op.Shape(x), [axis % x.rank])
+def filling(x: Tensor, graph: Rewriter) -> Array:
+    """The one number that fills a tensor, or None."""
+    if node := made_by(x, "ConstantOfShape"):
+        how: Any = graph.operator(node)
+        return how and how.value.flat[0]
+    array = operand(node, 0, graph).constant if (node := made_by(x, "Expand")) else x.constant
+    if array is None or not array.size or array.flat[0] != array.flat[-1]:
+        return None
+    return array.flat[0] if (array == array.flat[0]).all() else None
 
 
 class Segment(NamedTuple):
