@@ -175,9 +175,9 @@ def fold_input_shift(
 
 
 @rule(
-    any_of(
-        *(f(var.x, var.w, var.b, **var.settings) for f in (op.Conv, op.ConvTranspose))
-    ).named("y"),
+    any_of(*(f(var.x, var.w, var.b, **var.settings) for f in (op.Conv, op.ConvTranspose))).named(
+        "y"
+    ),
     examples=[_CONV_EXAMPLE + "{ b = Sub(v, v) y = Conv(x, w, b) }"],
 )
 def remove_zero_bias(
@@ -196,7 +196,9 @@ def remove_zero_bias(
 def fuse_gemm(a: Tensor, b: Tensor, c: Tensor) -> Any:
     """MatMul(a, b) + c = Gemm(a, b, c), for matrices"""
     shape = (a.shape[0], b.shape[1])
-    fits = c.rank <= 2 and all(n in (1, m) for n, m in zip(c.shape[::-1], shape[::-1], strict=False))
+    fits = c.rank <= 2 and all(
+        n in (1, m) for n, m in zip(c.shape[::-1], shape[::-1], strict=False)
+    )
     require(fits, "the addend may enlarge the result")
     return op.Gemm(a, b, c)
 

@@ -18,6 +18,7 @@ from passlab.ops import dtypes
 from passlab.passes import masks
 from passlab.passes.rounding import FUSABLE, rounds_differently
 from passlab.passes.sizes import shape_of, size_of
+from passlab.passes.sources import first_with_size
 from passlab.rewrite.rewriter import Rewriter
 from passlab.rewrite.rules import rule
 from passlab.rewrite.terms import Tensor, Term, any_of, const, op, optional, require, var
@@ -89,7 +90,10 @@ def _masking(found: Any, graph: Rewriter) -> dict[str, Any]:
         if found.mask:
             total = masks.above_lowest(total, found.q.dtype, graph)
         if shape[-2:] != lengths:
-            total = op.Expand(total, shape_of(size_of(found.q, -2), size_of(found.v, -2)))
+            total = op.Expand(
+                total,
+                shape_of(*(size_of(*first_with_size(x, -2, graph)) for x in (found.q, found.v))),
+            )
     return {
         "attn_mask": op.Unsqueeze(total, axes=[1]) if found.q.rank == len(shape) == 3 else total
     }
@@ -139,12 +143,17 @@ def _repeated(name: str) -> Term:
     return op.Reshape(copies, shape, **how).named(f"{name}_full")
 
 
-@rule(op.Attention(var.q.where(rank=4), _repeated("k"), _repeated("v"), _MASK, **var.settings))
+_SWAPPED = [0, 1, 3, 2]
+_KEYS = any_of(_repeated("k"), op.Transpose(_repeated("k"), perm=_SWAPPED).named("turned"))
+
+
+@rule(op.Attention(var.q.where(rank=4), _KEYS, _repeated("v"), _MASK, **var.settings))
 def share_attention_heads(
     q: Tensor,
     k: Tensor,
     k_copies: Tensor,
     k_full: Tensor,
+    turned: Tensor | None,
     v: Tensor,
     v_copies: Tensor,
     v_full: Tensor,
@@ -158,7 +167,9 @@ def share_attention_heads(
         require(once.shape == (batch, heads, 1, *rest), "it is not the heads that are repeated")
         require(full.shape == (batch, heads * times, *rest), "the copies do not become heads")
     settings = {name: value for name, value in settings.items() if "num_heads" not in name}
-    return op.Attention(q, op.Squeeze(k, axes=[2]), op.Squeeze(v, axes=[2]), mask, **settings)
+    keys, values = (op.Squeeze(x, axes=[2]) for x in (k, v))
+    keys = op.Transpose(keys, perm=_SWAPPED) if turned else keys
+    return op.Attention(q, keys, values, mask, **settings)
 
 
 @rule(op.Attention(var.q, var.k, var.v, var.mask, **var.settings))

@@ -4,12 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from passlab.core import dims
 from passlab.ops.elementwise import PREDICATES
 from passlab.passes.settings import attributes
-from passlab.passes.sources import counts_along, filling, long_axes, made_by, only_reader, operand
+from passlab.passes.sizes import shape_of, size_of
+from passlab.passes.sources import (
+    counts_along,
+    filling,
+    first_with_size,
+    long_axes,
+    made_by,
+    only_reader,
+    operand,
+)
 from passlab.rewrite.rewriter import Rewriter
 from passlab.rewrite.rules import rule
 from passlab.rewrite.terms import Tensor, any_of, const, op, require, var
@@ -30,7 +40,9 @@ def _narrow(x: Tensor, graph: Rewriter) -> tuple[Any, dims.Shape] | None:
 
 
 @rule(
-    any_of(*(getattr(op, name)(*var.operands, **var.settings) for name in _BROADCASTING)).named("y"),
+    any_of(*(getattr(op, name)(*var.operands, **var.settings) for name in _BROADCASTING)).named(
+        "y"
+    ),
     examples=[_ROW + " y = Add(x, wide) }"],
 )
 def remove_broadcast(operands: list[Tensor], y: Tensor, node: ir.Node, graph: Rewriter) -> Any:
@@ -52,6 +64,7 @@ _EXPANDED = op.Expand(var.x, var.shape).named("wide")
     any_of(
         op.Cast(_EXPANDED, **var.settings),
         op.Not(_EXPANDED),
+        _EXPANDED & var.other,
         op.Where(_EXPANDED, const.a.scalar, const.b.scalar),
         op.Sub(const.a.scalar, _EXPANDED),
         _EXPANDED * const.b.scalar,
@@ -94,14 +107,15 @@ def merge_expands(x: Tensor, target: Tensor, y: Tensor) -> Any:
 
 
 @rule(
-    (var.positions >= 0) & var.mask,
+    var.positions >= 0,
     examples=[
-        """(bool[n] m) => (y) <int64 zero = {0}, int64 one = {1}> { n = Size(m)
-        p = Range(zero, n, one) all = GreaterOrEqual(p, zero) y = And(all, m) }"""
+        """(bool[n] m) => (y) <int64 zero = {0}, int64 one = {1}> {
+        n = Size(m) p = Range(zero, n, one) y = GreaterOrEqual(p, zero) }"""
     ],
 )
-def remove_true_condition(positions: Tensor, mask: Tensor, graph: Rewriter) -> Any:
-    """(position >= 0) and mask = Expand(mask), as PyTorch writes a mask that is not causal"""
+def resolve_position_sign(positions: Tensor, graph: Rewriter) -> Any:
+    """position >= 0 is always true. PyTorch writes this for a mask that is not causal"""
     counted = any(counts_along(positions, axis, graph) for axis in long_axes(positions.shape))
-    require(counted, "the condition may be false")
-    return op.Expand(mask, op.Shape(positions))
+    require(counted, "the numbers may be negative")
+    sizes = (size_of(*first_with_size(positions, axis, graph)) for axis in range(positions.rank))
+    return op.Expand(np.True_, shape_of(*sizes))

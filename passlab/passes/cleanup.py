@@ -6,16 +6,16 @@ from collections.abc import Hashable
 
 import numpy as np
 import onnx_ir as ir
-from passlab.graph.shapes import annotate, contradicts
-from passlab.passes.settings import attributes
-from passlab.rewrite.terms import op
 
+from passlab.graph.shapes import annotate, contradicts
 from passlab.graph.structure import all_graphs, is_op, use_count
 from passlab.ops import lookup
 from passlab.ops.evaluation import RANDOM, subgraphs
+from passlab.passes.settings import attributes
 from passlab.rewrite import direct_edits
 from passlab.rewrite.passes import graph_pass
 from passlab.rewrite.rewriter import Rewriter
+from passlab.rewrite.terms import op
 
 
 @graph_pass(uses_editor_only=True)

@@ -7,9 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from passlab.graph.structure import use_count
-from passlab.ops import dtypes
 from passlab.ops.facts import Array
-from passlab.rewrite.rewriter import Rewriter
 from passlab.rewrite.rules import rule
 from passlab.rewrite.terms import Tensor, any_of, const, op, optional, require, var
 
@@ -44,7 +42,10 @@ def remove_reshape(x: Tensor, y: Tensor) -> Any:
 
 
 @rule(
-    any_of(*(f(var.x) for f in (op.Sum, op.Mean, op.Max, op.Min)), op.Split(var.x, *var.sizes, **var.how)),
+    any_of(
+        *(f(var.x) for f in (op.Sum, op.Mean, op.Max, op.Min)),
+        op.Split(var.x, *var.sizes, **var.how),
+    ),
     examples=["(float[3] x) => (y) { t = Sum(x) y = Neg(t) }"],
 )
 def remove_single_operand(x: Tensor, node: ir.Node) -> Any:

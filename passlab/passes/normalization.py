@@ -88,7 +88,9 @@ def fuse_rms_norm(x: Tensor, axes: tuple[int, ...], epsilon: Array, scale: Array
 
 
 _LENGTH = op.ReduceL2(_X, axes=var.axes)
-_FLOORED = any_of(op.Clip(_LENGTH, const.floor.scalar), op.Max(_LENGTH, const.floor.scalar), _LENGTH)
+_FLOORED = any_of(
+    op.Clip(_LENGTH, const.floor.scalar), op.Max(_LENGTH, const.floor.scalar), _LENGTH
+)
 # PyTorch's guard against dividing by zero, which LpNormalization has built in.
 _ZERO_GUARD = np.float32(1e-12)
 
@@ -127,7 +129,8 @@ def fuse_group_norm(x: Tensor, y: Tensor, groups: Tensor, epsilon: float, **foun
     require(groups.shape[0] == x.shape[0], "the groups mix the batch")
     require((found["ones"] == 1).all() and not found["zeros"].any(), "the groups are scaled")
     scale, bias = (
-        np.broadcast_to(per_channel(found[name], x.shape, 1), channels) for name in ("scale", "bias")
+        np.broadcast_to(per_channel(found[name], x.shape, 1), channels)
+        for name in ("scale", "bias")
     )
     return op.GroupNormalization(x, scale, bias, num_groups=count, epsilon=epsilon)
 

@@ -9,6 +9,7 @@ from passlab.graph import interface
 from passlab.graph.model import ModelLike
 from passlab.passes.opsets import ConvertOpset
 from passlab.passes.siblings import MergeSiblingMatmuls
+from passlab.passes.transposes import transposes
 from passlab.rewrite.driver import RuleSet
 from passlab.rewrite.manager import Manager
 from passlab.rewrite.passes import Pass
@@ -29,18 +30,45 @@ _RESHAPES = [
     "freeze_reshape_target",
     "unflatten_transpose",
 ]
+# These are exact, and leave the patterns of the fusions whole.
 _SIMPLIFICATIONS = [
     "remove_identity",
     "remove_dropout",
+    "remove_single_operand",
+    "remove_neutral_operand",
+    "remove_unit_pool",
+    "remove_zero_bias",
     "remove_cast",
     "resolve_cast_like",
-    "remove_slice",
+    "merge_casts",
     "remove_pad",
     "merge_pads",
-    "remove_neutral_operand",
     *_RESHAPES,
+    "fold_reduction_reshape",
+    "remove_slice",
+    "merge_slices",
+    "gather_single_slice",
+    "simplify_concat",
+    "cancel_concat_slice",
+    "cancel_concat_split",
+    "remove_gather",
+    "remove_flat_gather",
+    "remove_grid_gather",
+    "resolve_position_sign",
+    "remove_broadcast",
+    "delay_expand",
+    "freeze_expand_target",
+    "merge_expands",
+    "cancel_negations",
+    "remove_repetition",
+    "swap_where",
+    "resolve_where",
 ]
 _OPERATORS = [
+    "fuse_mean",
+    "fuse_l2_norm",
+    "fuse_l2_normalization",
+    "fuse_group_norm",
     "fuse_layer_norm",
     "fuse_rms_norm",
     "fold_norm_scale",
@@ -65,36 +93,53 @@ _OPERATORS = [
 ]
 
 
+# These come after the operators, whose arithmetic they would otherwise rearrange.
+_ARITHMETIC = [
+    "fold_batchnorm",
+    "fold_output_scale",
+    "fold_output_shift",
+    "fold_input_scale",
+    "fold_input_shift",
+    "fold_pad_into_conv",
+    "fold_pad_into_pool",
+    "fuse_gemm",
+    "merge_shifts",
+    "merge_scales",
+    "merge_affine_chain",
+    "merge_clips",
+    "absorb_negation",
+    "divide_directly",
+    "absorb_attention_transposes",
+    "narrow_shape",
+]
+
+
 def _tidying() -> list[Pass | str]:
     return [
-        RuleSet("simplify", _SIMPLIFICATIONS),
-        "unpack_sequences",
         "fold_constants",
         "share_shape_values",
-        "deduplicate_constants",
+        RuleSet("simplify", _SIMPLIFICATIONS),
+        "unpack_sequences",
+        "inline_branches",
+        "remove_dead_outputs",
         "merge_duplicate_nodes",
     ]
 
 
 def cleanup() -> Manager:
     """Removes what is needless or can be computed ahead of time."""
-    return Manager("cleanup", [preparation(), Manager("until_stable", _tidying(), repeat=True)])
+    until_stable = Manager("until_stable", [*_tidying(), "deduplicate_constants"], repeat=True)
+    return Manager("cleanup", [preparation(), until_stable])
 
 
 def fusion() -> Manager:
-    """Replaces several nodes by one operator, where the opset has it."""
-    rules = [
-        "fold_batchnorm",
-        "fold_pad_into_conv",
-        "fold_pad_into_pool",
-        "unflatten_product",
-        *_OPERATORS,
-        "absorb_attention_transposes",
-    ]
+    """Replaces several nodes by one operator, where the opset has it, and folds into weights."""
     return Manager(
         "fusion",
         [
-            RuleSet("fuse_operators", [*rules, *_RESHAPES]),
+            RuleSet("fuse_operators", ["unflatten_product", *_OPERATORS, *_RESHAPES]),
+            RuleSet("fuse_arithmetic", [*_ARITHMETIC, *_RESHAPES]),
+            "fold_distant_scale",
             "merge_sibling_matmuls",
             "hoist_above_split",
             "merge_sibling_slices",
@@ -126,10 +171,11 @@ def decomposition() -> RuleSet:
 
 def default() -> Manager:
     """What `optimize` runs."""
-    return Manager(
-        "default",
-        [cleanup(), Manager("refine", [fusion(), decomposition(), *_tidying()], repeat=True)],
-    )
+    # Moving Transposes comes after the fusions, whose patterns it would break up.
+    rounds = [fusion(), transposes(), decomposition(), *_tidying(), "deduplicate_constants"]
+    refine = Manager("refine", rounds, repeat=True)
+    layouts = ["to_channels_last", "to_channels_first"]
+    return Manager("default", [*layouts, cleanup(), refine, "correct_annotations"])
 
 
 class SetInterface(Pass):

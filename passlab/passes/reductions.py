@@ -61,7 +61,9 @@ def fuse_mean(x: Tensor, r: Tensor, keep: int, count: Array, share: Array, graph
     return op.ReduceMean(x, axes=axes, keepdims=keep)
 
 
-@rule(op.Sqrt(any_of(_reduced("ReduceSum", any_of(_X * _X, _X**2)), _reduced("ReduceSumSquare", _X))))
+@rule(
+    op.Sqrt(any_of(_reduced("ReduceSum", any_of(_X * _X, _X**2)), _reduced("ReduceSumSquare", _X)))
+)
 @rounds_differently
 def fuse_l2_norm(x: Tensor, r: Tensor, keep: int, graph: Rewriter) -> Any:
     """sqrt(sum(x * x)) = ReduceL2(x)"""

@@ -5,15 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from passlab.passes.rounding import FUSABLE, rounds_differently
+from passlab.passes.sizes import shape_of, size_of
 from passlab.passes.sources import (
     RESHAPES,
     Segment,
     axis_before_reshape,
+    first_with_size,
     made_by,
     operand,
     segment_of,
 )
-from passlab.passes.sizes import shape_of, size_of
 from passlab.rewrite.rewriter import Rewriter
 from passlab.rewrite.rules import rule
 from passlab.rewrite.terms import Tensor, Term, op, require, var
@@ -78,7 +79,7 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, graph: Rewriter) -> Term:
         if width != half:
             rows = op.Slice(rows, starts=[0], ends=[half], axes=[2])
         if batch != x.shape[0] and not graph.any_opset:  # Only `compile` broadcasts them.
-            rows = op.Expand(rows, shape_of(size_of(x, 0), 1, 1))
+            rows = op.Expand(rows, shape_of(size_of(*first_with_size(x, 0, graph)), 1, 1))
         return rows
 
     if head_axis == 1:

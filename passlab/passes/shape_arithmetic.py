@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-import numpy as np
-from passlab.graph.structure import is_op, use_count
-from passlab.ops import Fact, dtypes
-from passlab.passes.sources import only_reader
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from passlab.core import dims
+from passlab.graph.structure import is_op, use_count
+from passlab.ops import Fact, dtypes
+from passlab.passes.sources import only_reader
 from passlab.rewrite.passes import graph_pass
 from passlab.rewrite.rewriter import Rewriter
 from passlab.rewrite.rules import rule
@@ -82,7 +82,9 @@ class _Sizes:
             if is_number:
                 pieces.append(list(run))
             else:
-                pieces += [self.equal_to(dtypes.INT64, (1,), [n]) or self.picked((1,), [n]) for n in run]
+                pieces += [
+                    self.equal_to(dtypes.INT64, (1,), [n]) or self.picked((1,), [n]) for n in run
+                ]
         return None if len(pieces) < 2 or None in pieces else op.Concat(*pieces, axis=0)
 
 

@@ -39,7 +39,12 @@ def _bounds(y: Tensor, graph: Rewriter) -> dict[int, tuple[Any, Any, int]]:
     return dict(cut.bounds(y.rank))
 
 
-@rule(_slice(var.x, "y"), examples=["(float[3] x) => (y) <int64[1] a = {0}, int64[1] b = {9}> { t = Slice(x, a, b) y = Neg(t) }"])
+@rule(
+    _slice(var.x, "y"),
+    examples=[
+        "(float[3] x) => (y) <int64[1] a = {0}, int64[1] b = {9}> { t = Slice(x, a, b) y = Neg(t) }"
+    ],
+)
 def remove_slice(x: Tensor, y: Tensor, graph: Rewriter) -> Any:
     """Slice(x) = x, where it takes everything in order"""
     require(x.shape == y.shape, "it changes the shape")
@@ -127,7 +132,8 @@ def _part_at(parts: list[Tensor], axis: int, x: Tensor, graph: Rewriter) -> Tens
 
 
 @rule(
-    _slice(_JOINED, "y"), examples=[_PAIR + "{ t = Concat<axis=0>(a, b) u = Slice(t, i, j) y = Neg(u) }"]
+    _slice(_JOINED, "y"),
+    examples=[_PAIR + "{ t = Concat<axis=0>(a, b) u = Slice(t, i, j) y = Neg(u) }"],
 )
 def cancel_concat_slice(parts: list[Tensor], axis: int, y: Tensor, graph: Rewriter) -> Any:
     """A Slice that takes one operand of a Concat is that operand"""
@@ -153,7 +159,9 @@ def cancel_concat_split(parts: list[Tensor], axis: int, node: ir.Node, graph: Re
 def remove_gather(x: Tensor, indices: Array, axis: int, y: Tensor, graph: Rewriter) -> Any:
     """A Gather of every position in order only changes the shape"""
     require(indices.size == x.shape[axis], "it does not take each position once")
-    require((indices.ravel() % max(indices.size, 1) == np.arange(indices.size)).all(), "it reorders")
+    require(
+        (indices.ravel() % max(indices.size, 1) == np.arange(indices.size)).all(), "it reorders"
+    )
     return reshaped(x, y.shape, graph)
 
 
@@ -171,10 +179,18 @@ def _counted_axis(x: Tensor, graph: Rewriter) -> int:
 
 @rule(
     op.Gather(var.x, (var.row * var.width + var.column).named("indices")).named("y"),
-    examples=[_GRID + "f = Flatten<axis=2>(x) s = Mul(row, n) i = Add(s, column) y = Gather(f, i) }"],
+    examples=[
+        _GRID + "f = Flatten<axis=2>(x) s = Mul(row, n) i = Add(s, column) y = Gather(f, i) }"
+    ],
 )
 def remove_flat_gather(
-    x: Tensor, row: Tensor, width: Tensor, column: Tensor, indices: Tensor, y: Tensor, graph: Rewriter
+    x: Tensor,
+    row: Tensor,
+    width: Tensor,
+    column: Tensor,
+    indices: Tensor,
+    y: Tensor,
+    graph: Rewriter,
 ) -> Any:
     """Gather(x, row * width + column) over a whole grid only changes the shape"""
     axes = [_counted_axis(row, graph), _counted_axis(column, graph)]
@@ -189,7 +205,8 @@ def remove_flat_gather(
 @rule(
     op.GatherND(var.x, op.Concat(*var.coordinates, axis=-1)).named("y"),
     examples=[
-        _GRID + """r = Expand(row, shape) c = Expand(column, shape) p = Unsqueeze(r, last)
+        _GRID
+        + """r = Expand(row, shape) c = Expand(column, shape) p = Unsqueeze(r, last)
         q = Unsqueeze(c, last) i = Concat<axis=-1>(p, q) t = GatherND(x, i) y = Neg(t) }"""
     ],
 )

@@ -15,7 +15,7 @@ from passlab.ops.base import along
 from passlab.ops.facts import Array
 from passlab.ops.views import static_range
 from passlab.rewrite.rewriter import Rewriter
-from passlab.rewrite.terms import Tensor, op
+from passlab.rewrite.terms import Tensor
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
@@ -60,6 +60,17 @@ def filling(x: Tensor, graph: Rewriter) -> Array:
     if array is None or not array.size or array.flat[0] != array.flat[-1]:
         return None
     return array.flat[0] if (array == array.flat[0]).all() else None
+
+
+def first_with_size(x: Tensor, axis: int, graph: Rewriter) -> tuple[Tensor, int]:
+    """An input of the model with an axis of the same size, or else `x`.
+
+    Asking an inner value for its shape would keep that value from being fused away.
+    """
+    for value in graph.ir.graph.inputs:
+        if x.shape[axis] in (shape := graph.facts[value].shape or ()):
+            return graph.tensor(value), shape.index(x.shape[axis])
+    return x, axis
 
 
 class Segment(NamedTuple):
