@@ -24,8 +24,8 @@ from passlab.rewrite.rewriter import Rewriter
 from passlab.rewrite.rules import rule
 from passlab.rewrite.terms import Tensor, any_of, const, op, require, var
 
-_BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Max", "Min", "Where")
-_BROADCASTING += tuple(sorted(PREDICATES.keys() - {"Not", "IsNaN", "IsInf"}))
+_BROADCASTING = ["Add", "Sub", "Mul", "Div", "Pow", "Mod", "Max", "Min", "Where"]
+_BROADCASTING += sorted(PREDICATES.keys() - {"Not", "IsNaN", "IsInf"})
 _ROW = "(float[b,3] x, float[3] row) => (y) { shape = Shape(x) wide = Expand(row, shape)"
 
 

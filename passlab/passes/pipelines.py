@@ -63,6 +63,8 @@ _SIMPLIFICATIONS = [
     "remove_repetition",
     "swap_where",
     "resolve_where",
+    "remove_requantization",
+    "move_quantized",
 ]
 _OPERATORS = [
     "fuse_mean",
@@ -134,10 +136,12 @@ def cleanup() -> Manager:
 
 def fusion() -> Manager:
     """Replaces several nodes by one operator, where the opset has it, and folds into weights."""
+    blocks = ["fuse_depth_to_space", "fuse_space_to_depth", "fold_crop_into_conv"]
     return Manager(
         "fusion",
         [
-            RuleSet("fuse_operators", ["unflatten_product", *_OPERATORS, *_RESHAPES]),
+            "fuse_dilated_conv",
+            RuleSet("fuse_operators", ["unflatten_product", *_OPERATORS, *blocks, *_RESHAPES]),
             RuleSet("fuse_arithmetic", [*_ARITHMETIC, *_RESHAPES]),
             "fold_distant_scale",
             "merge_sibling_matmuls",
@@ -175,7 +179,8 @@ def default() -> Manager:
     rounds = [fusion(), transposes(), decomposition(), *_tidying(), "deduplicate_constants"]
     refine = Manager("refine", rounds, repeat=True)
     layouts = ["to_channels_last", "to_channels_first"]
-    return Manager("default", [*layouts, cleanup(), refine, "correct_annotations"])
+    precisions = ["to_int32", "to_float16", "to_bfloat16"]
+    return Manager("default", [*layouts, cleanup(), refine, "correct_annotations", *precisions])
 
 
 class SetInterface(Pass):
