@@ -61,6 +61,13 @@ class Reduction(NamedTuple):
         return math.prod(self.shape[axis] for axis in self.axes)
 
 
+def _element(pointer: str, address: Index) -> str:
+    """Indices are unsigned, so where a view runs backwards the pointer moves back instead."""
+    if address.low >= 0:
+        return f"{pointer}[{address}]"
+    return f"({pointer} - {-address.low})[{address + -address.low}]"
+
+
 class Writer:
     """`threads` threads share each row, and each of them takes `lanes` elements at a time.
 
@@ -156,11 +163,11 @@ class Writer:
 
     def load(self, view: View, address: Index) -> Scalar:
         pointer = self.pointer(view)
-        element = f"{pointer}[{address}]"
+        element = _element(pointer, address)
         if packed := self._packed(view, address):
             start, scope = packed
             pack = f"Pack<{dialect.stored_type(view.dtype)}, {scope.lanes}>"
-            text = f"*(const {pack}*)({pointer} + {start.grouped})"
+            text = f"*(const {pack}*)&{_element(pointer, start)}"
             name = self._declare(pack, text, self._innermost([start]), "pack")
             element = f"{name}.lanes[lane{scope.number}]"
         loaded = self.let(view.dtype, dialect.decoded(element, view.dtype), address)
@@ -173,16 +180,16 @@ class Writer:
         packed = self._packed(view, address)
         if packed is None:
             first_only = "if (thread == 0) " if self.threads > 1 and scope is self.root else ""
-            scope.body.append(f"{first_only}{pointer}[{address}] = {text};")
+            scope.body.append(f"{first_only}{_element(pointer, address)} = {text};")
             return []
         pack = f"Pack<{dialect.stored_type(view.dtype)}, {scope.lanes}>"
         (loops[-2] if len(loops) > 1 else self.root).body.append(f"{pack} result;")
         scope.body.append(f"result.lanes[lane{scope.number}] = {text};")
-        return [f"*({pack}*)({pointer} + {packed[0].grouped}) = result;"]
+        return [f"*({pack}*)&{_element(pointer, packed[0])} = result;"]
 
     def update(self, view: View, address: Index, x: Scalar, function: str) -> None:
         """Combines `x` with an element that other threads may be updating too."""
-        target, dtype = f"{self.pointer(view, 'out')} + {address.grouped}", view.dtype
+        target, dtype = f"&{_element(self.pointer(view, 'out'), address)}", view.dtype
         if function == "add" and dtype in (dtypes.FLOAT32, dtypes.INT32):
             self.root.body.append(f"atomicAdd({target}, {x.text});")
             return

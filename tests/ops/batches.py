@@ -1,5 +1,6 @@
 """Many small models as one, so that their kernels are compiled together."""
 
+import numpy as np
 import onnx
 import onnx.compose
 
@@ -46,7 +47,7 @@ def side_by_side(models, inputs):
 
 def single(op_type, inputs, opset=19, outputs=1, constants=(), **attributes):
     """A model of one node and its inputs. Those at the positions `constants` are initializers."""
-    arrays = {f"in{i}": x for i, x in enumerate(inputs) if x is not None}
+    arrays = {f"in{i}": np.asarray(x) for i, x in enumerate(inputs) if x is not None}
     stored = {name: arrays.pop(name) for name in map("in{}".format, constants) if name in arrays}
     model, helper = parse("() => () {}", opset, **stored), onnx.helper
     names = [f"out{i}" for i in range(outputs)]
