@@ -26,6 +26,7 @@ _BUILD_COLUMNS = ["launches", "arena_bytes", "weight_bytes", "build_seconds"]
 _BUILD_COLUMNS += ["device", "precision", "optimize"]
 COLUMNS = [*SPEED_COLUMNS, "error", "agrees", "nodes", *_BUILD_COLUMNS]
 _SIZES = (1, 64, 224)  # For dynamic batches, lengths and image sides.
+_MAX_INPUT_BYTES = 1 << 30
 
 
 class Comparison(Result):
@@ -109,6 +110,9 @@ def inputs_for(
     pinned = {name: fact.shape for name, fact in others if name in dynamic and fact.is_static}
     if pinned or shapes:
         first = SetInterface({**pinned, **(shapes or {})}, None).run(first).model
+    for name, fact in first.inputs.items():
+        if fact.is_static and fact.nbytes > _MAX_INPUT_BYTES:
+            raise InputError(f"Input {name!r} would be {fact}. Made-up inputs stop at 1 GiB each.")
     return example_inputs(first, _SIZES, seed)
 
 

@@ -98,14 +98,14 @@ def enter(variant: Any, inputs: Arrays, names: Sequence[str], settings: Settings
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(variant, torch.nn.Module):
         return _torch_module(torch, variant, inputs, names)
-    own = {name: array.copy() for name, array in inputs.items()}  # It may write to them.
+    own = {name: _on_host(array) for name, array in inputs.items()}  # It may write to them.
     outputs = _first_outputs(lambda: variant(own), names, "a dict of arrays")
     return Contestant(outputs, wall_clock(lambda: variant(own)), "a Python callable")
 
 
 def _torch_module(torch: Any, module: Any, inputs: Arrays, names: Sequence[str]) -> Contestant:
     place = next((weight.device for weight in module.parameters()), torch.device("cpu"))
-    tensors = {name: torch.tensor(array, device=place) for name, array in inputs.items()}
+    tensors = {name: torch.tensor(_on_host(x), device=place) for name, x in inputs.items()}
     by_name = tensors.keys() <= inspect.signature(module.forward).parameters.keys()
 
     def call() -> Any:

@@ -6,6 +6,7 @@ import math
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from passlab.core.errors import PasslabError
@@ -91,11 +92,11 @@ def search(
         return bool(compared({"source": source, "candidate": result}, 0).frame.agrees.all())
 
     climb = _Climb(lambda order: managed(order).run(source), score, agrees)
-    climb.consider(start)
+    climb.consider((pool,))  # With its nesting, so that the winner is never worse than it.
     first = climb.result
-    climb.consider(())
-    for order in _neighbours(climb, start, random.Random(seed)):
-        if len(climb.rows) >= trials or time.perf_counter() >= deadline:
+    for order in chain([start, ()], _neighbours(climb, start, random.Random(seed))):
+        is_spent = len(climb.rows) >= trials or time.perf_counter() >= deadline
+        if is_spent and (climb.result is not None or len(climb.rows) > 2):
             break
         climb.consider(order)
     if climb.result is None:
@@ -149,7 +150,7 @@ class _Climb:
             self._scores[key] = self._score(result)
         useful = fired(run)
         order = tuple(item for item in order if item.name in useful)
-        rank = self._scores[key], result.node_count, len(order)
+        rank = self._scores[key], result.node_count, len(enabled_passes(Manager("order", order)))
         if rank < self._rank and key not in self._checked:
             self._checked[key] = self._agrees(result)
         if math.isnan(rank[0]) or not self._checked.get(key, True):

@@ -109,6 +109,7 @@ def test_inputs_suit_a_variant_whose_shapes_are_pinned():
         ({"f": samples.forward}, {}, "Pass `inputs`"),
         ({"m": samples.model(), "f": lambda: 0}, {}, "Variant 'f'.*dict of arrays.*TypeError"),
         ({"m": samples.model()}, {"device": "gpu"}, "no device 'gpu'"),
+        ({"m": samples.model()}, {"shapes": {"x": (10**12, 8)}}, "1 GiB"),
         ({"m": samples.model()}, {"seconds": -1}, "time budget"),
         ({"m": samples.model()}, {"inputs": {"z": normal(1)}}, "Variant 'm'.*no input 'z'"),
     ],

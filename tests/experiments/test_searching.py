@@ -51,4 +51,4 @@ def test_a_search_by_time_never_picks_a_wrong_graph():
 
 def test_budgets_end_it():
     assert len(search(samples.model(), None, trials=5).trials) == 5
-    assert len(search(samples.model(), None, seconds=0).trials) == 2
+    assert len(search(samples.model(), None, seconds=0).trials) == 1
