@@ -14,14 +14,15 @@ from passlab.rewrite.records import Rewrite
 from passlab.rewrite.run import Run
 
 
-def verify_run(run: Run, inputs: Any = None) -> Verdict:
+def verify_run(run: Run, inputs: Any = None, tolerance: float | None = None) -> Verdict:
     """Compares a run's result with its source. Raises VerificationError if they disagree."""
     cases = None if inputs is None else given_inputs(run.source, inputs)
     verdicts = []
     for start, end in _stretches(run):
         before, after = run.model_after(start), run.model_after(end)
-        baseline = Baseline(before, restricted(cases, before))
-        baseline.tolerance = max(baseline.tolerance, allowed_loss(run))
+        baseline = Baseline(before, restricted(cases, before), tolerance)
+        if tolerance is None:
+            baseline.tolerance = max(baseline.tolerance, allowed_loss(run))
         verdicts.append(baseline.judge(after))
         if not verdicts[-1]:
             raise _accusation(run, baseline, verdicts[-1], start, end)
@@ -96,5 +97,4 @@ def _accusation(
         rewrite.pass_name,
     )
     error.rewrite, error.verdict, error.model, error.inputs = rewrite, verdict, *example
-    vars(error)["run"] = run
     return error

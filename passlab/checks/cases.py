@@ -112,12 +112,12 @@ def _has_nans(results: Inputs) -> bool:
 
 def cases_for(model: Model, given: list[Inputs] | None) -> Cases:
     """The cases on the first runtime that can run the model."""
-    failures: list[DeviceError | InputError] = []
+    failures = []
     for runtime in runtimes_for(model):
         try:
             return Cases(model, given, runtime)
-        except DeviceError as error:
+        except (DeviceError, InputError) as error:
             failures.append(error)
-            if "cannot run" in str(error) and "type" not in str(error):
+            if "Non-zero status code" in str(error):
                 break  # The inputs are at fault, and a laxer runtime would only hide that.
     raise failures[0]

@@ -277,7 +277,8 @@ class _Builder:
     def finish(self, roots: Sequence[ir.Value]) -> Instance:
         graph, nodes, facts = self._graph, self._draft.nodes, self._facts
         inner = [value for node in nodes for value in node.outputs if value not in roots]
-        shared = inner and self._choices.pick("shared", [None] * 6 * len(inner) + inner)
+        is_shared = inner and self._choices.pick("shared", (False,) * 6 + (True,))
+        shared = [self._choices.pick("which", inner)] if is_shared else []
         unread = [v for v in inner if not v.uses() and self._choices.pick("unread", (False, True))]
         for number, value in enumerate(inner):
             value.name = f"t{number}"
@@ -285,7 +286,7 @@ class _Builder:
             value.name = f"result{number or ''}"
         graph.extend(nodes)
         graph.opset_imports.update({node.domain: 1 for node in nodes if node.domain})
-        graph.outputs.extend(dict.fromkeys([*roots, *unread, *([shared] if shared else [])]))
+        graph.outputs.extend(dict.fromkeys([*roots, *unread, *shared]))
         for value in (*graph.inputs, *inner, *roots):
             if facts[value].is_static and facts[value].nbytes > 8 * _MOST_ELEMENTS:
                 raise Declined("it is too large")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -23,11 +24,16 @@ from passlab.ops.evaluation import RANDOM, evaluate
 ONNX_RUNTIME, REFERENCE = "ONNX Runtime", "onnx.reference"
 
 
+@functools.cache
+def has_onnxruntime() -> bool:
+    return importlib.util.find_spec("onnxruntime") is not None
+
+
 def runtimes_for(model: Model) -> list[str]:
     """The runtimes that may be able to run a model, the more independent one first."""
     if any(True for _ in _registered_nodes(model.ir)):
         return [REFERENCE]
-    return [ONNX_RUNTIME, REFERENCE] if importlib.util.find_spec("onnxruntime") else [REFERENCE]
+    return [ONNX_RUNTIME, REFERENCE] if has_onnxruntime() else [REFERENCE]
 
 
 def _registered_nodes(model: ir.Model) -> Iterator[ir.Node]:

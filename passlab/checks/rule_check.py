@@ -75,6 +75,15 @@ def _as_text(model: Model) -> str:
     return f"opset {model.opset}: {onnx.printer.to_text(model.to_onnx().graph).strip()}"
 
 
+def _complaint(model: Model) -> str | None:
+    """What ONNX's own checker has against a model."""
+    try:
+        onnx.checker.check_model(model.to_onnx(), full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        return str(error).strip()
+    return None
+
+
 class _Checker:
     def __init__(self, rule: Rule, examples: Sequence[Any], tolerance: float) -> None:
         self.rule, self.report, self._tolerance = rule, RuleCheck(rule.name), tolerance
@@ -97,6 +106,8 @@ class _Checker:
             outcome.result = run.model
         except PassError as error:
             outcome.reason = str(error)
+        if cases and _complaint(model):
+            return None
         try:
             baseline = Baseline(model, cases)
         except (DeviceError, InputError) as error:
@@ -104,6 +115,9 @@ class _Checker:
             return None
         if outcome.result is None:
             outcome.inputs = baseline.cases[0].inputs
+            return outcome
+        if cases and (complaint := _complaint(outcome.result)):
+            outcome.reason = f"The result is not valid ONNX: {complaint}"
             return outcome
         baseline.tolerance = max(baseline.tolerance, self._tolerance)
         remaining = list(baseline.cases)
@@ -130,7 +144,7 @@ class _Checker:
         """Varies the graphs on which the rule fired, since faults lie at the edge of those."""
         fired: list[Choices] = []
         seen = set()
-        for _ in range(max(_LEAST_TRIES, _TRIES_PER_CASE * cases)):
+        for _ in range(max(0 if self.report.held else _LEAST_TRIES, _TRIES_PER_CASE * cases)):
             if len(fired) == cases:
                 break
             vary = fired and rng.random() < 0.6
@@ -215,13 +229,16 @@ def check_rule(
     checker = _Checker(rule, examples, rule.tolerance if tolerance is None else tolerance)
     report = checker.report
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        failure = checker.search(cases, random.Random(seed))
-        for model in _example_models(examples) if failure is None else ():
+        failure = None
+        for model in _example_models(examples):
             outcome = checker.trial(model, None)
             report.tried, report.held = report.tried + 1, report.held + bool(outcome)
             if outcome is not None and not outcome:
                 failure = outcome
                 break
+        # A generated counterexample is smaller than an example.
+        if (generated := checker.search(cases, random.Random(seed))) is not None:
+            failure = generated
     if failure is not None:
         return dataclasses.replace(failure, held=report.held, tried=report.tried)
     if not report.held and checker.obstacles:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -16,6 +16,7 @@ from passlab.graph.structure import (
     defined_values,
     is_op,
     sort_and_check,
+    unlink,
     use_count,
 )
 from passlab.graph.weights import tensor_of
@@ -85,6 +86,9 @@ class Editor:
         self._interned: dict[object, ir.Value] = {}
         self.node_count = len(self.nodes)
         values = [value for graph in all_graphs(model.graph) for value in defined_values(graph)]
+        for value in values:  # A clone shares its types, and setting `dtype` changes them in place.
+            if isinstance(kind := value.type, ir.TensorType):
+                value.type = ir.TensorType(kind.dtype, denotation=kind.denotation)
         self._value_names, self._node_names = _made_unique(values), _made_unique(self.nodes)
         for node in self.nodes:
             node.name = node.name or self._node_names.claim(node.op_type)
@@ -154,7 +158,7 @@ class Editor:
         self.added.append(node)
         self.node_count += 1
         self._nodes = None
-        if self._facts is not None and node.outputs[0] not in self._facts:
+        if self._facts is not None and node.outputs and node.outputs[0] not in self._facts:
             self._facts.infer(node)
 
     def hoist(self, graph: ir.Graph, before: ir.Node) -> list[ir.Value]:
@@ -181,18 +185,24 @@ class Editor:
             return True
         return new.graph is old.graph and not (new.is_graph_output() or new.is_graph_input())
 
-    def replace_value(self, old: ir.Value, new: ir.Value) -> None:
-        """Points all readers of `old` at `new`. A new value takes over the old one's name."""
+    def replace_value(
+        self, old: ir.Value, new: ir.Value, fresh: Collection[ir.Node] | None = None
+    ) -> None:
+        """Points the readers of `old` at `new`, but for the `fresh` nodes that lead to `new`.
+
+        Those are all that were just added, unless given. A fresh value takes over the old name.
+        """
+        fresh = self.added if fresh is None else fresh
         if self._facts is not None:
             self._facts.note_replacement(old, new)
         unread = not use_count(new)
         for node, position in old.uses():
-            if node not in self.added:
+            if node not in fresh:
                 node.replace_input_with(position, new)
                 self.rewired.append(node)
         if old.is_graph_output():
             self._replace_output(old, new)
-        elif unread and (new.producer() in self.added or _is_large_constant(new)):
+        elif unread and (new.producer() in fresh or _is_large_constant(new)):
             self._pass_name(old, new)
 
     def _replace_output(self, old: ir.Value, new: ir.Value) -> None:
@@ -202,7 +212,8 @@ class Editor:
             alias = ir.Node("", "Identity", [new])
             self.insert(alias, old.producer() or graph[0])
             new = alias.outputs[0]
-        graph.outputs[:] = [new if value is old else value for value in graph.outputs]
+        for _ in range(graph.outputs.count(old)):
+            graph.outputs[graph.outputs.index(old)] = new
         self._pass_name(old, new)
 
     def _pass_name(self, old: ir.Value, new: ir.Value) -> None:
@@ -262,15 +273,12 @@ class Editor:
 
     def _remove(self, node: ir.Node) -> list[ir.Value]:
         """Removes a node and all inside it. Returns the values that lost a reader."""
-        assert node.graph is not None
         released = []
         inner = [each for graph in subgraphs(node) for each in all_nodes(graph)]
         for each in (*inner, node):
             self.removed.append((each, NodeRecord.of(each)))
             released += [value for value in each.inputs if value is not None]
-            each.resize_inputs(0)
-            assert each.graph is not None
-            each.graph.remove(each)
+            unlink(each)
             if self._facts is not None:
                 self._facts.forget(each)
         self.node_count -= len(inner) + 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterable
 
@@ -15,10 +16,11 @@ _NO_MODULE = ("", "_empty_nn_module_stack_from_metadata_hook")
 class Origin:
     """A rewrite, linked to the origins or source names of the nodes that it replaced."""
 
-    __slots__ = ("parents", "pass_name", "rewrite")
+    __slots__ = ("parents", "pass_name", "rewrite", "serial")
+    _serials = itertools.count()  # Rewrites are numbered anew in each run.
 
     def __init__(self, rewrite: int, pass_name: str, replaced: Iterable[ir.Node]) -> None:
-        self.rewrite, self.pass_name = rewrite, pass_name
+        self.rewrite, self.pass_name, self.serial = rewrite, pass_name, next(self._serials)
         self.parents = [node.meta.get(_ORIGIN) or node.name for node in replaced]
 
     def give_to(self, node: ir.Node) -> None:
@@ -37,7 +39,7 @@ def history(node: ir.Node) -> tuple[tuple[str, ...], tuple[str, ...]]:
         elif item not in origins:
             origins[item] = None
             pending += reversed(item.parents)
-    in_order = sorted(origins, key=lambda origin: origin.rewrite)
+    in_order = sorted(origins, key=lambda origin: origin.serial)
     return tuple(sources), tuple(dict.fromkeys(origin.pass_name for origin in in_order))
 
 

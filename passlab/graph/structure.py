@@ -68,6 +68,26 @@ def use_count(value: ir.Value) -> int:
     return len(value._uses) + value.is_graph_output()
 
 
+def nodes_from(node: ir.Node) -> Iterator[ir.Node]:
+    """A node and those after it in its graph. onnx-ir can only start at the beginning."""
+    assert node.graph is not None
+    link = node.graph._nodes._value_ids_to_boxes[id(node)]
+    while link.value is not None:
+        yield link.value
+        link = link.next
+
+
+def unlink(node: ir.Node) -> None:
+    """Takes a node out of its graph for good. `Graph.remove` takes time for each graph output."""
+    assert node.graph is not None
+    for position, value in enumerate(node.inputs):
+        if value is not None:
+            value._remove_usage(node, position)
+    node._inputs = ()
+    node.graph._nodes.remove(node)
+    node.graph = None
+
+
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
     """Whether a node is one of these operators of the standard domain."""
     return node is not None and node.op_type in op_types and not node.domain

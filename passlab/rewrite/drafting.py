@@ -28,6 +28,7 @@ class Draft:
     def __init__(self, editor: Editor, any_opset: bool, reuse: Sequence[ir.Value] = ()) -> None:
         self.nodes: list[ir.Node] = []
         self.constants: list[ir.Value] = []
+        self.late: list[ir.Node] = []  # What it reads that comes after the place where it goes.
         self._editor, self._facts, self._any_opset = editor, editor.facts, any_opset
         self._built: dict[Call, ir.Node] = {}
         # Each array is kept beside its value, so that its id is not used again.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,59 +18,57 @@ from passlab.rewrite.matching import Matcher
 from passlab.rewrite.passes import Pass, as_pass
 from passlab.rewrite.records import Rewrite, Span
 from passlab.rewrite.rewriter import Rewriter
-from passlab.rewrite.rules import Rule, needed_producers
-from passlab.rewrite.terms import Tensor, root_calls
+from passlab.rewrite.rules import Rule
+from passlab.rewrite.screening import NodeScreen
+from passlab.rewrite.terms import Tensor
 
 # The budget of rewrites is far more than any rules that make progress have use for.
 _BUDGET_BASE, _BUDGET_PER_NODE = 500, 20
-_MADE_FROM = "passlab.made_from"
+# So is this many rewrites of one tensor that do not make the graph smaller.
+_BUDGET_PER_TENSOR = 1000
 
 
 class _Entry(NamedTuple):
     rule: Rule
     span: Span
     veto: config.Predicate | None
-    needs: frozenset[str]
+    screens: Sequence[NodeScreen] = ()
 
 
 class _Index(dict[str, list[_Entry]]):
     """The rules that may match each operator, in their given order."""
 
     def __init__(self, entries: Iterable[_Entry]) -> None:
-        self._entries = [(entry, root_calls(entry.rule.patterns[0])) for entry in entries]
+        self._entries = list(entries)
 
     def __missing__(self, op_type: str) -> list[_Entry]:
-        found = self[op_type] = []
-        for entry, roots in self._entries:
-            fitting = [call for call in roots if call is None or call.op_type == op_type]
-            if fitting:
-                needs = frozenset.intersection(*map(needed_producers, fitting))
-                found.append(entry._replace(needs=needs))
-        return found
+        fitting = (e for e in self._entries if not e.rule.root_types.isdisjoint((op_type, None)))
+        self[op_type] = [entry._replace(screens=entry.rule.screens(op_type)) for entry in fitting]
+        return self[op_type]
 
 
-def _fingerprint(rule: Rule, matcher: Matcher) -> tuple[Any, ...]:
+def _fingerprint(matcher: Matcher) -> tuple[Any, ...]:
     """What a match was made of, but for the order of its tensors and the contents of weights."""
     tensors, settings = set(), []
     for item in matcher.captures.values():
         for each in item if isinstance(item, list) else [item]:
             each = each.constant if isinstance(each, Tensor) and each.constant is not None else each
             if isinstance(each, Tensor):
-                tensors.add(id(each.ir))
+                tensors.add(each.ir)
             elif isinstance(each, np.ndarray):
                 settings.append(each.tolist() if each.dtype.kind in "iu" and each.size < 9 else 0)
             else:
                 settings.append(repr(each))
-    return rule.name, tensors, sorted(map(str, settings))
+    return tensors, sorted(map(str, settings))
 
 
 def _try(entry: _Entry, node: ir.Node, graph: Rewriter) -> bool:
     rule, span = entry.rule, entry.span
-    made_from = node.meta.get(_MADE_FROM)
+    made_from = graph.made_from.get((node, rule))
 
     def admit(matcher: Matcher) -> bool:
         # A rule such as Relu(x) -> 2 * Relu(x) would otherwise feed on its own result forever.
-        if made_from and made_from[0] == rule.name and made_from == _fingerprint(rule, matcher):
+        if made_from and made_from == _fingerprint(matcher):
             return False
         return entry.veto is None or not entry.veto(node)
 
@@ -77,16 +76,33 @@ def _try(entry: _Entry, node: ir.Node, graph: Rewriter) -> bool:
     proposal = rule.propose(node, graph, matcher, admit)
     if proposal is None:
         return False
-    again = {call and call.op_type for call in root_calls(rule.patterns[0])}
-    for new in proposal.draft.nodes:
-        if new.op_type in again or None in again:
-            new.meta[_MADE_FROM] = _fingerprint(rule, matcher)
     before = graph.node_count
     graph.substitute(*proposal)
+    for each in (node, *proposal.draft.nodes):  # The root stays if the replacement reads it.
+        if each.graph is not None and not rule.root_types.isdisjoint((each.op_type, None)):
+            graph.made_from[each, rule] = _fingerprint(matcher)
     span.rewrites += 1
     span.nodes_after += graph.node_count - before
     span.last_rewrite = len(graph.execution.rewrites)
     return True
+
+
+def _offer(node: ir.Node, entries: Sequence[_Entry], graph: Rewriter) -> bool:
+    """Offers a node to each rule in turn, until one fires."""
+    facts, start = graph.facts, time.perf_counter()
+    for entry in entries:
+        span, fired = entry.span, False
+        for fits in entry.screens:
+            if fits(node, facts):
+                graph.execution.span = span
+                fired = _try(entry, node, graph)
+                break
+        span.attempts += 1
+        end = time.perf_counter()
+        span.seconds, start = span.seconds + end - start, end
+        if fired:
+            return True
+    return False
 
 
 def _affected(graph: Rewriter, inputs: Sequence[ir.Value | None]) -> Iterator[ir.Node]:
@@ -101,13 +117,14 @@ def drive(graph: Rewriter, rules: Sequence[tuple[Rule, Span]]) -> None:
     """Visits the nodes in order. The first rule that succeeds wins, and new nodes come next."""
     execution = graph.execution
     index = _Index(
-        _Entry(rule, span, config.predicate_for(execution.configs, span.path), frozenset())
+        _Entry(rule, span, config.predicate_for(execution.configs, span.path))
         for rule, span in rules
     )
     depth = max((rule.depth for rule, _ in rules), default=0)
     pending = deque(node for node in graph.nodes if index[node.op_type])
     waiting = set(pending)
     budget = len(execution.rewrites) + _BUDGET_BASE + _BUDGET_PER_NODE * graph.node_count
+    progress: dict[str | None, tuple[int, int]] = {}
     outer = execution.span
     while pending:
         node = pending.popleft()
@@ -115,18 +132,13 @@ def drive(graph: Rewriter, rules: Sequence[tuple[Rule, Span]]) -> None:
         if node.graph is None:
             continue
         graph.focus, inputs = node, node.inputs
-        producers = {p.op_type for value in inputs if value and (p := value.producer())}
-        for entry in index[node.op_type]:
-            entry.span.attempts += 1
-            if entry.needs <= producers:
-                execution.span, start = entry.span, time.perf_counter()
-                fired = _try(entry, node, graph)
-                entry.span.seconds += time.perf_counter() - start
-                if fired:
-                    break
-        else:
+        result = node.outputs[0].name if node.outputs else None
+        if not _offer(node, index[node.op_type], graph):
             continue
-        if len(execution.rewrites) > budget:
+        fewest, stalled = progress.get(result, (graph.node_count, 0))
+        stalled = 0 if graph.node_count < fewest else stalled + 1
+        progress[result] = min(fewest, graph.node_count), stalled
+        if len(execution.rewrites) > budget or stalled > _BUDGET_PER_TENSOR:
             raise endless(outer.name, execution.rewrites[-100:])
         pending.extendleft(new for new in reversed(graph.added) if index[new.op_type])
         waiting.update(graph.added)
@@ -156,6 +168,8 @@ class RuleSet(Pass):
     is_group = True
 
     def __init__(self, name: str, rules: Iterable[Rule | RuleSet | str]) -> None:
+        if not isinstance(name, str):
+            raise PasslabError('A rule set takes its name first: RuleSet("mine", [rules]).')
         self._take_name(name)
         self.rules: list[Rule] = []
         for item in map(as_pass, rules):
@@ -167,11 +181,13 @@ class RuleSet(Pass):
         return ((rule, True) for rule in self.rules)
 
     def snapshot(self) -> RuleSet:
-        return RuleSet(self.name, self.rules)
+        twin = copy.copy(self)
+        twin.rules = list(self.rules)
+        return twin
 
     def apply(self, graph: Rewriter) -> None:
         execution, active = graph.execution, []
-        spans = [execution.open_span(rule, graph) for rule in self.rules]
+        spans = [execution.open_span(rule, graph, at) for at, rule in enumerate(self.rules)]
         for rule, span in zip(self.rules, spans, strict=True):
             if reason := execution.skip_reason(rule, graph):
                 span.status = reason

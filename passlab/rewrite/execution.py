@@ -44,9 +44,10 @@ class Execution:
     def now(self) -> float:
         return time.perf_counter() - self._start
 
-    def open_span(self, item: Pass, graph: Rewriter) -> Span:
+    def open_span(self, item: Pass, graph: Rewriter, position: int = 0) -> Span:
         path, nodes, done = (*self.span.path, item.name), graph.node_count, len(self.rewrites)
         span = Span(path, self.now(), nodes, nodes, done, done, item.is_group, item=item)
+        span.place = (*self.span.place, position)
         self.spans.append(span)
         return span
 
@@ -59,13 +60,14 @@ class Execution:
                 return "skipped: it needs static shapes"
         return None
 
-    def run(self, item: Pass, graph: Rewriter, enabled: bool = True) -> bool:
+    def run(self, item: Pass, graph: Rewriter, enabled: bool = True, position: int = 0) -> bool:
         """Runs a pass, unless it is switched off. Returns whether it changed the graph."""
-        span = self.open_span(item, graph)
+        span = self.open_span(item, graph, position)
         if reason := self.skip_reason(item, graph, enabled):
             span.status = reason
             return False
         graph.refresh_facts()
+        graph.positions.forget()
         for observer in self.observers:
             observer.before_pass(span, graph)
         span.start = self.now()

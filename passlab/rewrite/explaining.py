@@ -14,7 +14,7 @@ from passlab.rewrite.matching import Matcher, Miss
 from passlab.rewrite.records import counted
 from passlab.rewrite.rewriter import Rewriter
 from passlab.rewrite.rules import Proposal, Rule
-from passlab.rewrite.terms import Tensor, root_calls
+from passlab.rewrite.terms import Tensor, root_types
 from passlab.rewrite.vetting import Invalid
 
 
@@ -22,7 +22,7 @@ def _attempts(rule: Rule, model: ModelLike) -> Iterator[tuple[ir.Node, Matcher, 
     execution = Execution()
     graph = Rewriter(load(model).ir.clone(), execution)
     execution.span = execution.open_span(rule, graph)
-    roots = {call and call.op_type for call in root_calls(rule.patterns[0])}
+    roots = root_types(rule.patterns[0])
     with execution.blaming(graph):
         for node in graph.find():
             if None in roots or node.op_type in roots:

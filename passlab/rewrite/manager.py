@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import gc
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ import onnx_ir as ir
 from passlab.core import hooks
 from passlab.core.errors import PasslabError
 from passlab.graph.model import Model, ModelLike, load
+from passlab.graph.structure import sort_and_check
 from passlab.rewrite.config import PassConfig, is_enabled
 from passlab.rewrite.driver import endless
 from passlab.rewrite.execution import Execution, LimitReached
@@ -41,13 +43,24 @@ class Manager(Pass, hooks.Displayable):
     ) -> None:
         if not isinstance(name, str):
             raise PasslabError('A manager takes its name first: Manager("mine", [passes]).')
+        if max_rounds < 1:
+            raise PasslabError(f"A manager needs at least one round, and not {max_rounds}.")
         self._take_name(name)
         self.repeat, self.max_rounds = repeat, max_rounds
-        self.config = config.copy() if config else PassConfig()
-        self.config.placements = self._placements
+        self.config = config or PassConfig()
         self._members: list[tuple[Pass, bool]] = []
-        for item in passes:
+        for item in [passes] if isinstance(passes, Pass | str) else passes:
             self.add(item)
+
+    @property
+    def config(self) -> PassConfig:
+        """The settings for this manager and all inside it. One that is assigned is copied."""
+        return self._config
+
+    @config.setter
+    def config(self, config: PassConfig) -> None:
+        self._config = config.copy()
+        self._config.placements = self._placements
 
     def add(self, item: Any, enabled: bool = True) -> Manager:
         """Appends a pass. With `enabled=False` it runs only if a config enables it."""
@@ -68,11 +81,10 @@ class Manager(Pass, hooks.Displayable):
         return [not enabled for item, _, enabled in walk(self) if item.name == name]
 
     def snapshot(self) -> Manager:
-        copy = Manager(
-            self.name, config=self.config, repeat=self.repeat, max_rounds=self.max_rounds
-        )
-        copy._members = [(item.snapshot(), enabled) for item, enabled in self._members]
-        return copy
+        twin = copy.copy(self)
+        twin.config = self.config
+        twin._members = [(item.snapshot(), enabled) for item, enabled in self._members]
+        return twin
 
     def apply(self, graph: Rewriter) -> None:
         execution = graph.execution
@@ -81,8 +93,8 @@ class Manager(Pass, hooks.Displayable):
             if self.repeat:
                 self._repeat(graph)
             else:
-                for item, enabled in self._members:
-                    execution.run(item, graph, enabled)
+                for position, (item, enabled) in enumerate(self._members):
+                    execution.run(item, graph, enabled, position)
         finally:
             execution.configs.pop()
 
@@ -90,8 +102,8 @@ class Manager(Pass, hooks.Displayable):
         execution, idle, start = graph.execution, 0, 0
         for rounds in range(1, self.max_rounds + 1):
             start = len(execution.rewrites)
-            for item, enabled in self._members:
-                idle = 0 if execution.run(item, graph, enabled) else idle + 1
+            for position, (item, enabled) in enumerate(self._members):
+                idle = 0 if execution.run(item, graph, enabled, position) else idle + 1
                 if idle == len(self._members):
                     break
             if idle == len(self._members):
@@ -105,6 +117,7 @@ class Manager(Pass, hooks.Displayable):
         *,
         verify: bool = False,
         inputs: Any = None,
+        tolerance: float | None = None,
         validate: bool = True,
         observers: Sequence[Observer] = (),
         profile: Switch = None,
@@ -113,9 +126,10 @@ class Manager(Pass, hooks.Displayable):
     ) -> Run:
         """Runs the passes on a copy of a model.
 
-        `verify` compares the result with the source, on `inputs` or generated ones, and names the
-        rewrite at fault. `validate` checks structure, types and opset as the passes go. The last
-        three take the place of PASSLAB_PROFILE, PASSLAB_DUMP_SVG and PASSLAB_DUMP_ONNX.
+        `verify` compares the result with the source, and names the rewrite at fault; `inputs` and
+        `tolerance` are as for `passlab.verify`. `validate` checks structure, types and opset as the
+        passes go. The last three take the place of PASSLAB_PROFILE, PASSLAB_DUMP_SVG and
+        PASSLAB_DUMP_ONNX.
         """
         frozen = self.snapshot()
 
@@ -130,13 +144,15 @@ class Manager(Pass, hooks.Displayable):
             result = Model(frozen.execute(source.ir, execution), source.name)
         run = Run(source, result, frozen, execution.spans, execution.rewrites, rerun)
         if verify:
-            run.verdict = hooks.call("blame", run, inputs)
+            run.verdict = hooks.call("blame", run, inputs, tolerance)
         return run
 
     def execute(self, model: ir.Model, execution: Execution) -> ir.Model:
         graph = Rewriter(model.clone(), execution)
-        with contextlib.suppress(LimitReached):
+        try:
             execution.run(self, graph)
+        except LimitReached:
+            sort_and_check(graph.ir.graph)  # The pass that was cut short may have left this to us.
         return graph.ir
 
     def __repr__(self) -> str:

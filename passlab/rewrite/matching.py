@@ -67,14 +67,14 @@ def _role(slot: Slot) -> str:
     return _ROLES.get((node.op_type, position), f"input {position}")
 
 
-def _leaves(call: Call) -> list[Any]:
+def leaves(call: Call) -> list[Any]:
     """The operands of nested sums, or nested products, as one list."""
     nested = (call.domain, call.op_type)
     return [
         leaf
         for each in call.inputs
         for leaf in (
-            _leaves(each)
+            leaves(each)
             if isinstance(each, Call) and (each.domain, each.op_type) == nested
             else [each]
         )
@@ -86,7 +86,7 @@ def _prepared(call: Call, version: int) -> tuple[Signature | None, list[Any], di
     found = signature(call.domain, call.op_type, version)
     inputs, attributes = arrange(call, found)
     if not call.domain and call.op_type in ASSOCIATIVE:
-        inputs = _leaves(call)
+        inputs = leaves(call)
     if not call.domain and call.op_type in COMMUTATIVE:  # What rules out most goes first.
         inputs.sort(key=lambda each: isinstance(each, Capture | Rest) + isinstance(each, Rest))
     return found, inputs, attributes
@@ -174,8 +174,8 @@ class Matcher:
         elif node.op_type in ASSOCIATIVE and len(patterns) > count:
             if not isinstance(patterns[-1], Rest):
                 self.fail(node, lambda: f"it has fewer than {len(patterns)} operands in all", 0)
-            for leaves in self._regroupings([], slots, len(patterns)):
-                yield from self._in_any_order(patterns, leaves)
+            for operands in self._regroupings([], slots, len(patterns)):
+                yield from self._in_any_order(patterns, operands)
         else:
             yield from self._in_any_order(patterns, slots)
 

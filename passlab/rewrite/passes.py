@@ -8,15 +8,16 @@ import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, overload
 
+import onnx
 import onnx_ir as ir
 
 from passlab.core import hooks
 from passlab.core.errors import PasslabError, unknown_name
+from passlab.graph.model import Model, ModelLike, load
 from passlab.rewrite.config import KNOWN_NAMES, name_of
 from passlab.rewrite.rewriter import Rewriter
 
 if TYPE_CHECKING:
-    from passlab.graph.model import ModelLike
     from passlab.rewrite.run import Run
 
 # The options for a run of our own, which the user's environment is not meant for.
@@ -50,7 +51,7 @@ class Pass:
         KNOWN_NAMES.add(name)
 
     def apply(self, graph: Rewriter) -> None:
-        raise NotImplementedError
+        raise NotImplementedError("a subclass of Pass must define `apply(self, graph)`")
 
     def members(self) -> Iterator[tuple[Pass, bool]]:
         """The passes directly inside this one, each with whether it is enabled by default."""
@@ -86,8 +87,8 @@ class FunctionPass(Pass):
 
     def apply(self, graph: Rewriter) -> None:
         result = self.function(graph)
-        if isinstance(result, ir.Model) and result is not graph.ir:
-            graph.resynchronize(result)
+        if isinstance(result, ir.Model | Model | onnx.ModelProto) and result is not graph.ir:
+            graph.resynchronize(load(result).ir.clone())
 
 
 @overload

@@ -56,6 +56,8 @@ class Span:
     rewrites: int = 0
     bytes_saved: int = 0
     status: str = "ran"  # Or why it was skipped, or why a loop stopped.
+    # Its position in each manager of the path, which may list the same pass twice.
+    place: tuple[int, ...] = ()
     item: Pass | None = field(default=None, repr=False, compare=False)
 
     @property

@@ -11,9 +11,9 @@ import onnx_ir as ir
 from passlab.core.errors import PasslabError
 from passlab.graph.editor import Editor, NodeRecord
 from passlab.graph.provenance import Origin
-from passlab.graph.structure import defined_values, is_op, read_values, use_count
+from passlab.graph.structure import all_graphs, defined_values, is_op, use_count
 from passlab.ops import Fact
-from passlab.rewrite import vetting
+from passlab.rewrite import placement, vetting
 from passlab.rewrite.drafting import Draft
 from passlab.rewrite.terms import Call, Declined, Tensor
 
@@ -43,7 +43,9 @@ class Rewriter(Editor):
         self.declined = ""
         self.focus: ir.Node | None = None  # Named in the error if the pass fails.
         self.unwanted: set[str] = set()  # Decomposed operators, which no rewrite may bring back.
-        self._editing = False
+        self.positions = placement.Positions()
+        self.made_from: dict[Any, Any] = {}  # For the driver: what a rule made a node of.
+        self._editing = self._edit_was_declined = False
 
     def find(self, *op_types: str) -> Iterator[ir.Node]:
         """The nodes of these standard operators, or all nodes, skipping any removed meanwhile."""
@@ -60,6 +62,8 @@ class Rewriter(Editor):
         """Runs another pass under the same config. Returns whether it changed the graph."""
         from passlab.rewrite.passes import as_pass
 
+        for watch in self.execution.watches[-1:]:  # The other pass must see direct edits too.
+            watch.catch_up()
         return self.execution.run(as_pass(item), self)
 
     def allows(self, node: ir.Node) -> bool:
@@ -67,10 +71,7 @@ class Rewriter(Editor):
         self.focus = node
         self.execution.span.attempts += 1
         veto = self.execution.veto
-        if veto is not None and veto(node):
-            self.declined = "the config's skip_if vetoes it"
-            return False
-        return True
+        return veto is None or not veto(node) or self._decline("the config's skip_if vetoes it")
 
     @contextlib.contextmanager
     def rewrite(self, node: ir.Node | None = None) -> Iterator[None]:
@@ -80,20 +81,24 @@ class Rewriter(Editor):
             return
         self.added, self.removed, self.rewired = [], [], []
         name = (node and node.name) or ""
-        self._editing = True
+        self._editing, self._edit_was_declined = True, False
         try:
             yield
         finally:
             self._editing = False
-        self._commit(name, node)
+        if self.added or self.removed or self.rewired or not self._edit_was_declined:
+            self._commit(name, node)
+
+    def origin(self, replaced: Sequence[ir.Node]) -> Origin:
+        """The origin of the nodes that the rewrite in progress makes out of these."""
+        return Origin(len(self.execution.rewrites) + 1, self.execution.span.name, replaced)
 
     def _commit(self, name: str, root: ir.Node | None) -> None:
         execution = self.execution
         self.added = [node for node in self.added if node.graph is not None]
         if self.added:
             replaced = [node for node, _ in reversed(self.removed) if node.op_type != "Constant"]
-            sources = replaced or ([root] if root else [])
-            origin = Origin(len(execution.rewrites) + 1, execution.span.name, sources)
+            origin = self.origin(replaced or ([root] if root else []))
             for node in self.added:
                 origin.give_to(node)
         removed = tuple([record for _, record in self.removed])
@@ -117,6 +122,8 @@ class Rewriter(Editor):
 
     def bypass(self, node: ir.Node, position: int = 0) -> bool:
         """Removes a node; its readers read one of its inputs instead."""
+        if position >= len(node.inputs) or node.inputs[position] is None:
+            raise PasslabError(f"Node {node.name!r} has no input {position}.")
         return self.replace(node, node.inputs[position])
 
     def _attempt(self, olds: list[ir.Value], replacement: Any, matched: Sequence[ir.Node]) -> bool:
@@ -128,9 +135,12 @@ class Rewriter(Editor):
         try:
             self.substitute(*self.prepare(olds, replacement, matched))
         except Declined as declined:
-            self.declined = str(declined)
-            return False
+            return self._decline(str(declined))
         return True
+
+    def _decline(self, reason: str) -> bool:
+        self.declined, self._edit_was_declined = reason, True
+        return False
 
     def prepare(
         self,
@@ -160,7 +170,10 @@ class Rewriter(Editor):
                 raise Declined("the result is what the graph already has")
             if matched:
                 vetting.check_no_waste(roots, matched, constants, draft, facts)
-            return pairs, draft, roots[0] if len(roots) == 1 else self._place_for(roots, draft)
+            first, draft.late = self._place(roots, [new for _, new in pairs], draft, matched)
+            if draft.late:
+                placement.check_no_cycle([old for old, _ in pairs], first, draft.late)
+            return pairs, draft, first
         except BaseException:
             draft.discard()
             raise
@@ -173,22 +186,24 @@ class Rewriter(Editor):
                 if self.execution.validate:
                     raise
 
-    def _place_for(self, roots: Sequence[ir.Node], draft: Draft) -> ir.Node:
-        """A node that comes after all that the draft reads, and before all readers of the roots."""
+    def _place(
+        self,
+        roots: Sequence[ir.Node],
+        results: Sequence[ir.Value],
+        draft: Draft,
+        matched: Sequence[ir.Node],
+    ) -> tuple[ir.Node, list[ir.Node]]:
+        """The first root, and the nodes from there on that the replacement reads, in order."""
         graph = roots[0].graph
-        assert graph is not None
-        replaced = {value for node in roots for value in node.outputs}
-        read = (value.producer() for node in draft.nodes for value in node.inputs if value)
-        waiting = {node for node in read if node is not None and node.graph is graph}
-        started = False
-        for node in graph:
-            started = started or node in roots
-            if started and not waiting:
-                return node
-            if started and node not in roots and not replaced.isdisjoint(read_values(node)):
-                break
-            waiting.discard(node)
-        raise Declined("one of its results is needed before all of its inputs exist")
+        read = {*results, *(value for node in draft.nodes for value in node.inputs if value)}
+        sources = {node for value in read if (node := value.producer()) and node.graph is graph}
+        if len(roots) == 1 and roots[0] not in sources:
+            earlier = (value for node in (*roots, *matched) for value in node.inputs if value)
+            if sources <= {value.producer() for value in earlier}:
+                return roots[0], []
+        order = self.positions.sorted([*roots, *sources])
+        first = next(at for at, node in enumerate(order) if node in roots)
+        return order[first], [node for node in order[first:] if node in sources]
 
     def substitute(
         self, pairs: Sequence[tuple[ir.Value, ir.Value]], draft: Draft, before: ir.Node
@@ -204,9 +219,29 @@ class Rewriter(Editor):
                     self.facts.adopt(new, old)
                     made.metadata_props.update(root.metadata_props)
                     made.doc_string = root.doc_string
-                self.replace_value(old, new)
+                self.replace_value(old, new, draft.nodes)
+            self._restore_order(draft, before)
             unused = [value for node in draft.nodes for value in node.outputs]
             self.prune([*draft.constants, *unused, *(old for old, _ in pairs)])
+
+    def _restore_order(self, draft: Draft, before: ir.Node) -> None:
+        if draft.late:
+            added = (node for node in self.added if node.graph is before.graph)
+            stretch = self.positions.sorted([*added, before, draft.late[-1]])
+            placement.restore_order(stretch[0], stretch[-1], self.positions)
+            self._nodes = None
+
+    def insert(self, node: ir.Node, before: ir.Node) -> None:
+        super().insert(node, before)
+        self.positions.note_inserted(node, before)
+
+    def hoist(self, graph: ir.Graph, before: ir.Node) -> list[ir.Value]:
+        self.positions.forget()
+        return super().hoist(graph, before)
+
+    def resynchronize(self, model: ir.Model | None = None) -> None:
+        super().resynchronize(model)
+        self.positions.forget()
 
     def insert_between(self, source: ir.Value | Tensor, reader: ir.Node, replacement: Any) -> bool:
         """Makes one node read `replacement`, usually a term over `source`, in place of `source`."""
@@ -219,29 +254,42 @@ class Rewriter(Editor):
         try:
             new = draft.value(replacement, self.facts[source].dtype)
             self._vet_nodes(draft)
+            _, draft.late = self._place([reader], [new], draft, ())
+            if reader in draft.late:
+                raise Declined(f"it would make a cycle through {reader.name!r}")
+            if draft.late:
+                placement.check_no_cycle(reader.outputs, reader, draft.late)
         except Declined as declined:
             draft.discard()
-            self.declined = str(declined)
-            return False
+            return self._decline(str(declined))
         with self.rewrite(reader):
             for node in draft.nodes:
                 self.insert(node, reader)
             self.facts.note_replacement(source, new)
             for position in [i for i, value in enumerate(reader.inputs) if value is source]:
                 self.set_input(reader, position, new)
+            self._restore_order(draft, reader)
         return True
 
     def move(self, node: ir.Node, *, before: ir.Node) -> bool:
-        """Moves a node, with any nodes that must go along to keep the order valid."""
+        """Moves a node. Forwards its readers go along, and backwards what it reads."""
         graph = node.graph
         if graph is None or before.graph is not graph:
             raise PasslabError("A node can only move within its own graph.")
         if not self.allows(node):
             return False
+        if node is before:
+            return self._decline("it is there already")
+        first, last = self.positions.sorted([node, before])
+        try:
+            if last is node:
+                placement.check_no_cycle(before.outputs, before, [node])
+        except Declined:
+            return self._decline(f"it needs the result of {before.name!r}")
         with self.rewrite(node):
-            graph.remove(node)
-            before.prepend(node)
-            self.resynchronize()
+            placement.move(node, before, first)
+            self.positions.forget()
+            self._nodes = None
         return True
 
     def rename(self, target: Target, name: str) -> bool:
@@ -250,10 +298,15 @@ class Rewriter(Editor):
         node = item if isinstance(item, ir.Node) else item.producer()
         if node is not None and not self.allows(node):
             return False
-        taken = self.nodes if item is node else defined_values(self.ir.graph)
-        if any(other.name == name and other is not item for other in taken):
-            raise PasslabError(f"The name {name!r} is taken.")
+        if name == item.name:
+            return self._decline("it has that name already")
+        if name in (self._node_names if item is node else self._value_names):  # Now, or earlier.
+            values = (v for each in all_graphs(self.ir.graph) for v in defined_values(each))
+            if any(other.name == name for other in (self.nodes if item is node else values)):
+                raise PasslabError(f"The name {name!r} is taken.")
         with self.rewrite(node):
+            if node is not None and item is node:
+                self.origin([node]).give_to(node)
             self.set_name(item, name)
         return True
 

@@ -12,11 +12,13 @@ from passlab.core import hooks
 from passlab.core.errors import PasslabError
 from passlab.core.frames import DataFrame
 from passlab.graph.model import ModelLike
+from passlab.rewrite.config import name_of
 from passlab.rewrite.drafting import Draft
 from passlab.rewrite.matching import Matcher
 from passlab.rewrite.passes import Pass
 from passlab.rewrite.rewriter import Rewriter
-from passlab.rewrite.terms import Call, Capture, Declined, Tensor, Term, parts, root_calls
+from passlab.rewrite.screening import NodeScreen, screen
+from passlab.rewrite.terms import Capture, Declined, Tensor, Term, parts, root_calls, root_types
 
 # Beside its captures, a rule may ask for the match's root node and for the graph.
 _EXTRAS = ("node", "graph")
@@ -46,12 +48,14 @@ class Rule(Pass, hooks.Displayable):
         self.patterns, self.function = tuple(patterns), function
         self.enabled_by_default, self.tolerance, self.examples = enabled, tolerance, examples
         self.__doc__ = function.__doc__
-        self._take_name(function.__name__)
+        self._take_name(name_of(function))
         everything = [part for pattern in patterns for part in parts(pattern)]
         self.capture_names = list(
             dict.fromkeys(part.name for part in everything if isinstance(part, Capture))
         )
         self.depth = max(map(_depth, patterns))
+        self.root_types = root_types(patterns[0])
+        self._screens: dict[str, list[NodeScreen]] = {}
         self._parameters = self._check_parameters()
 
     def _check_parameters(self) -> list[str]:
@@ -67,6 +71,17 @@ class Rule(Pass, hooks.Displayable):
                     f"{', '.join(self.capture_names) or 'nothing'}."
                 )
         return names
+
+    def screens(self, op_type: str) -> list[NodeScreen]:
+        """Quick tests, of which a node of this operator must pass one if it is to match."""
+        if op_type not in self._screens:
+            calls = root_calls(self.patterns[0])
+            fitting = [screen(c) for c in calls if c is not None and c.op_type == op_type]
+            self._screens[op_type] = [lambda *_: True] if None in calls else fitting
+        return self._screens[op_type]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_screens": {}}
 
     def propose(
         self,
@@ -133,7 +148,10 @@ class Rule(Pass, hooks.Displayable):
         return misses(self, model)
 
     def check(self, **options: Any) -> Any:
-        """Tries this rule on graphs built from its own pattern. Truthy if it fired and held."""
+        """Tries this rule on graphs built from its own pattern. Truthy if it fired and held.
+
+        The options are `cases` (100), `seed`, `examples` (as for `rule`) and `tolerance`.
+        """
         return hooks.call("check_rule", self, **options)
 
     def __repr__(self) -> str:
@@ -159,11 +177,3 @@ def rule(
     if not patterns or not all(isinstance(pattern, Term) for pattern in patterns):
         raise PasslabError("@rule needs a pattern, as in @rule(op.Relu(op.Relu(var.x))).")
     return lambda function: Rule(patterns, function, enabled, tolerance, examples)
-
-
-def needed_producers(call: Call | None) -> frozenset[str]:
-    """Operators that must be among the producers of a node's inputs for `call` to match it."""
-    inner = [each for each in (call.inputs if call else ()) if isinstance(each, Call)]
-    if call is not None and any(each.op_type == call.op_type for each in inner):
-        return frozenset({call.op_type})  # Regrouping may move the others further down.
-    return frozenset(each.op_type for each in inner)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -44,16 +43,12 @@ class Run(hooks.Displayable):
 
     def totals(self) -> list[Span]:
         """A span for each pass, summed over its rounds, and counting only its own work."""
-        totals: dict[tuple[str, ...], Span] = {}
-        seen: Counter[tuple[str, ...]] = Counter()
+        totals: dict[Any, Span] = {}
         for span in _without_inner_work(self.spans):
-            if span.is_group and span.status != "disabled":
-                seen.subtract({path: n for path, n in seen.items() if path[:-1] == span.path})
+            if span.is_group and not span.status.startswith(("disabled", "skipped")):
                 continue
-            seen[span.path] += 1  # A manager may list the same pass twice.
-            key = (*span.path, str(seen[span.path]))
-            total = totals.setdefault(key, dataclasses.replace(span))
-            if total.start != span.start:
+            total = totals.setdefault((span.path, span.place), span)
+            if total is not span:
                 _add(total, span, 1)
         count = self.spans[0].nodes_before
         for total in totals.values():

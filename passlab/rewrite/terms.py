@@ -35,6 +35,10 @@ def _binary(op_type: str, swapped: bool = False) -> Callable[[Any, Any], Call]:
     return lambda a, b: Call("", op_type, (b, a) if swapped else (a, b), {})
 
 
+def _comparison(op_type: str) -> Callable[[Any, Any], Call]:
+    return lambda a, b: Comparison("", op_type, (a, b), {})
+
+
 class Term:
     """Something that stands for a tensor."""
 
@@ -47,8 +51,8 @@ class Term:
     __pow__, __rpow__ = _binary("Pow"), _binary("Pow", True)
     __matmul__, __rmatmul__ = _binary("MatMul"), _binary("MatMul", True)
     __and__, __or__, __xor__ = _binary("And"), _binary("Or"), _binary("Xor")
-    __lt__, __le__ = _binary("Less"), _binary("LessOrEqual")
-    __gt__, __ge__ = _binary("Greater"), _binary("GreaterOrEqual")
+    __lt__, __le__ = _comparison("Less"), _comparison("LessOrEqual")
+    __gt__, __ge__ = _comparison("Greater"), _comparison("GreaterOrEqual")
 
     def __neg__(self) -> Call:
         return Call("", "Neg", (self,), {})
@@ -89,6 +93,14 @@ class Call(Term):
             for name, value in self.attributes.items()
         )
         return f"{self.op_type}({', '.join([*map(repr, self.inputs), *keywords])})"
+
+
+class Comparison(Call):
+    def __bool__(self) -> bool:
+        raise PasslabError(
+            f"{self} is a node of the graph, and neither true nor false. "
+            "To test a number, capture it with `const`, or look at the tensor's `.constant`."
+        )
 
 
 class Output(Term):
@@ -294,6 +306,11 @@ def parts(term: Any) -> Iterator[Any]:
         inside = (term.capture,)
     for each in inside:
         yield from parts(each)
+
+
+def root_types(pattern: Any) -> set[str | None]:
+    """The names of the operators at which a pattern can be rooted. None means any."""
+    return {None if call is None else call.op_type for call in root_calls(pattern)}
 
 
 def root_calls(pattern: Any) -> list[Call | None]:

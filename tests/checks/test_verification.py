@@ -1,0 +1,204 @@
+import math
+
+import numpy as np
+import pytest
+
+import passlab
+from passlab import Fact, PasslabError, verify
+from passlab.checks import oracle
+from passlab.checks.agreement import relative_error
+from passlab.checks.inputs import example_inputs
+from passlab.checks.testing import parse
+from tests.support import normal
+
+
+@pytest.fixture(params=["onnxruntime", "onnx.reference"])
+def runtime(request, monkeypatch):
+    if request.param == "onnxruntime":
+        pytest.importorskip("onnxruntime")
+    else:
+        monkeypatch.setattr(oracle, "has_onnxruntime", lambda: False)
+
+
+def graph(body, inputs="float[n,m] x", outputs="y", **weights):
+    return parse(f"({inputs}) => ({outputs}) {{ {body} }}", **weights)
+
+
+def test_equal_functions_agree(runtime):
+    verdict = verify(graph("y = Add(x, x)"), graph("y = Mul(x, two)", two=2.0))
+    assert verdict and verdict.error == 0 and verdict.cases == 4
+
+
+def test_the_first_tensor_that_diverges_is_reported(runtime):
+    def model(middle, aside):
+        body = f"u = {aside}(x) k = Shape(u) a = Exp(x) [mid] b = {middle}(a) y = Reshape(b, k)"
+        return graph(body, outputs="float[n,m] y")
+
+    verdict = verify(model("Sin", "Abs"), model("Cos", "Neg"))
+    assert not verdict
+    assert (verdict.output, verdict.tensor, verdict.node) == ("y", "b", "mid")
+    assert "Cos node 'mid'" in repr(verdict)
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        pytest.param("y = Identity(x)", "y = Reshape(x, first)", id="one size baked in"),
+        pytest.param("y = ReduceMean(x, zero)", "y = Identity(x)", id="right for a batch of 1"),
+        pytest.param("y = Squeeze(x)", "y = Identity(x)", id="wrong for a batch of 1"),
+        pytest.param("y = Identity(x)", "y = Cast<to=11>(x)", id="another type"),
+        pytest.param("h = Cast<to=10>(x) y = Cast<to=1>(h)", "y = Identity(x)", id="rounding"),
+        pytest.param("y = Sqrt(x)", "a = Abs(x) y = Sqrt(a)", id="NaN"),
+    ],
+)
+def test_differences_that_one_input_would_hide(runtime, a, b):
+    a, b = (graph(each, outputs="y", first=[2, 13], zero=[0]) for each in (a, b))
+    assert not verify(a, b)
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])
+def test_the_tolerance_follows_the_scale(scale):
+    def scaled(factor):
+        return graph("y = Mul(x, c)", c=scale * factor)
+
+    assert verify(scaled(1), scaled(1 + 1e-6)) and not verify(scaled(1), scaled(1.001))
+    assert verify(scaled(1), scaled(1.001), tolerance=0.01)
+
+
+def test_the_tolerance_follows_the_type():
+    a, b, c = (graph("y = Mul(x, c)", "float16[n] x", c=np.float16(k)) for k in (1, 1.002, 1.1))
+    assert verify(a, b) and not verify(a, c)
+
+
+def test_masked_scores_do_not_drown_the_others():
+    want = np.array([0.5, 1.0, -3e38], np.float32)
+    assert relative_error(want * np.float32([1, 1.1, 1]), want) > 0.05
+    assert relative_error(np.array([1, 2]), np.array([1, 3])) == math.inf
+
+
+def test_made_up_inputs_are_valid_padded_and_seeded():
+    model = passlab.datasets.load("tiny_encoder")
+    inputs, again = (example_inputs(model, (3, 9, 32)) for _ in range(2))
+    assert inputs["input_ids"].shape == (3, 9) and 100 < inputs["input_ids"].max() < 256
+    assert inputs["attention_mask"][:, 0].all() and not inputs["attention_mask"][:, -1].any()
+    np.testing.assert_equal(inputs, again)
+
+
+def test_a_mask_covers_the_cache_too():
+    inputs = "int64[b,new] input_ids, int64[b,all] attention_mask, float[b,2,old,4] past_key"
+    made = example_inputs(graph("y = Identity(past_key)", inputs), (1, 5, 7))
+    assert made["attention_mask"].shape == (1, 12)
+
+
+def branching(condition, inputs, then, otherwise):
+    branches = f"""then_branch = t () => (float[n] p) {{ p = {then}(x) }},
+        else_branch = e () => (float[n] q) {{ q = {otherwise}(x) }}"""
+    return graph(f"{condition} y = If(c) <{branches}>", inputs, "float[n] y", big=50.0, far=1e9)
+
+
+@pytest.mark.parametrize(
+    ("condition", "inputs"),
+    [
+        ("", "float[n] x, bool c"),
+        ("s = ReduceSum<keepdims=0>(x) c = Greater(s, big)", "float[n] x"),
+    ],
+)
+def test_both_branches_are_tried(runtime, condition, inputs):
+    model = branching(condition, inputs, "Sin", "Cos")
+    assert not verify(model, model).notes
+    assert not verify(model, branching(condition, inputs, "Abs", "Cos"))
+    assert not verify(model, branching(condition, inputs, "Sin", "Abs"))
+
+
+def test_a_branch_that_no_input_takes_is_pointed_out():
+    model = branching(
+        "s = ReduceSum<keepdims=0>(x) c = Greater(s, far)", "float[n] x", "Sin", "Cos"
+    )
+    assert "No input took the then branch" in repr(verify(model, model))
+
+
+def test_random_numbers_are_drawn_alike(runtime):
+    two = graph("a = RandomNormalLike(x) b = RandomNormalLike(x) y = Sub(a, b)")
+    swapped = graph(
+        "d = RandomUniformLike(x) b = RandomNormalLike(x) a = RandomNormalLike(x) y = Sub(a, b)"
+    )
+    renamed = graph("p = RandomNormalLike(x) q = RandomNormalLike(x) y = Sub(p, q)")
+    assert verify(two, swapped) and verify(two, renamed)
+    assert not verify(two, graph("a = RandomNormalLike(x) y = Sub(a, a)"))
+    dropout = graph("y = Dropout(x, half, on)", half=0.5, on=True)
+    assert verify(dropout, dropout) and not verify(dropout, graph("y = Identity(x)"))
+
+
+def test_an_initializer_that_can_be_overridden_is(runtime):
+    inputs = "float[4] x, float w"
+    assert not verify(
+        graph("y = Mul(x, w)", inputs, w=1.0), graph("y = Identity(x)", inputs, w=1.0)
+    )
+
+
+def test_rounding_before_a_quantizer_is_no_fault_but_a_wrong_factor_is():
+    def model(scaling, **weights):
+        body = f"{scaling} q = QuantizeLinear(s, step) y = DequantizeLinear(q, step)"
+        return graph(body, "float[n] x", step=1.0, **weights)
+
+    a, inputs = model("s = Div(x, c)", c=82.0), {"x": 41 * np.arange(1, 100, 2)}
+    verdict = verify(a, model("s = Mul(x, c)", c=1 / 82), inputs)
+    assert verdict and verdict.error > 1e-3 and "Quantizers" in repr(verdict)
+    assert not verify(a, model("s = Mul(x, c)", c=1 / 81), inputs)
+
+
+def test_the_users_inputs_are_used_and_checked():
+    a, b = graph("y = Relu(x)"), graph("y = Abs(x)")
+    assert verify(a, b, {"x": [[1, 2]]}) and not verify(a, b, [{"x": [[1]]}, {"x": [[-1]]}])
+    for inputs, message in [
+        ({"xx": 1}, "Did you mean 'x'"),
+        ({}, "'x' is missing"),
+        ({"x": [1]}, r"has shape \[1\]"),
+        (normal(2, 2), "dict of arrays"),
+    ]:
+        with pytest.raises(PasslabError, match=message):
+            verify(a, b, inputs)
+
+
+def test_a_model_that_takes_no_made_up_input_asks_for_some():
+    model = graph("y = Reshape(x, shape)", shape=[17, 19])
+    with pytest.raises(PasslabError, match="Pass `inputs`"):
+        verify(model, model)
+
+
+def test_lost_outputs_and_stray_operators_are_faults():
+    model = graph("a = Relu(x) y = Neg(a)", outputs="y, a")
+    assert "lacks the output 'a'" in verify(model, graph("a = Relu(x) y = Neg(a)")).reason
+    text = "(float[2,4] x) => (float[2,4] y) {{ y = {} }}"
+    stray = parse(text.format("LayerNormalization(x, s)"), 11, s=normal(4))
+    assert "opset 11 lacks" in verify(parse(text.format("Relu(x)"), 11), stray).reason
+
+
+def test_sequences_are_made_up_and_compared():
+    def model(operator):
+        body = f"a = SequenceAt(s, zero) b = {operator}(a) y = SequenceInsert(s, b)"
+        return graph(body, "seq(float[3]) s", "seq(float[3]) y", zero=0)
+
+    assert verify(model("Neg"), model("Neg")) and not verify(model("Neg"), model("Abs"))
+
+
+def test_a_registered_operator_runs_as_it_was_described():
+    class Thrice(passlab.Operator):
+        domain, inputs = "com.checks", ("x",)
+
+        def infer(self, x):
+            return Fact(x.dtype, x.shape)
+
+        def array(self, xp, x):
+            return x * 3
+
+    custom = graph("y = com.checks.Thrice(x)")
+    assert verify(graph("y = Mul(x, c)", c=3.0), custom)
+    assert not verify(graph("y = Mul(x, c)", c=2.0), custom)
+
+
+def test_a_run_may_pin_shapes_and_trim_outputs():
+    model = graph("a = Relu(x) b = Identity(a) y = Add(b, z)", "float[n,4] x, float[n,4] z")
+    run = passlab.optimize(model, shapes={"x": (5, 4)}, outputs=["b"], verify=True)
+    assert run.verdict and verify(model, run)
+    assert verify(model, run, {"x": normal(5, 4), "z": normal(5, 4)})
