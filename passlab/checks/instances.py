@@ -277,7 +277,7 @@ class _Builder:
     def finish(self, roots: Sequence[ir.Value]) -> Instance:
         graph, nodes, facts = self._graph, self._draft.nodes, self._facts
         inner = [value for node in nodes for value in node.outputs if value not in roots]
-        is_shared = inner and self._choices.pick("shared", (False,) * 6 + (True,))
+        is_shared = bool(inner) and self._choices.pick("shared", (False,) * 6 + (True,))
         shared = [self._choices.pick("which", inner)] if is_shared else []
         unread = [v for v in inner if not v.uses() and self._choices.pick("unread", (False, True))]
         for number, value in enumerate(inner):

@@ -266,8 +266,8 @@ def _reshaped(site: Site) -> list[int]:
     site.earlier["reshaped"] = shape
     result = site.pick("result", options)
     spelling = site.pick("spelling", ("", "", "copy", "rest", "copy rest"))
-    if "copy" in spelling and result[:1] == shape[:1] != []:
-        result = [0, *result[1:]]
+    if "copy" in spelling and shape:
+        result = [0, *result[1:]] if result[:1] == shape[:1] else [0, total // shape[0]]
     return [*result[:-1], -1] if "rest" in spelling and result else result
 
 

@@ -32,7 +32,7 @@ from passlab.rewrite.rules import Rule
 from passlab.rewrite.terms import Declined
 
 # How many graphs are built for each case that is asked for, and at least, before giving up.
-_TRIES_PER_CASE, _LEAST_TRIES = 20, 2000
+_TRIES_PER_CASE, _LEAST_TRIES = 10, 1500
 _SHOWN_ELEMENTS = 24
 
 
@@ -143,12 +143,13 @@ class _Checker:
     def search(self, cases: int, rng: random.Random) -> RuleCheck | None:
         """Varies the graphs on which the rule fired, since faults lie at the edge of those."""
         fired: list[Choices] = []
+        tried: Counter[Any] = Counter()
         seen = set()
         for _ in range(max(0 if self.report.held else _LEAST_TRIES, _TRIES_PER_CASE * cases)):
             if len(fired) == cases:
                 break
-            vary = fired and rng.random() < 0.6
-            choices = rng.choice(fired).varied(rng) if vary else Choices({}, rng)
+            vary = fired and rng.random() < 0.75
+            choices = rng.choice(fired).varied(rng, tried) if vary else Choices({}, rng)
             outcome = self.generated_trial(choices)
             if (key := frozenset(choices.made.items())) in seen:
                 continue
@@ -219,7 +220,7 @@ def _example_models(examples: Sequence[Any]) -> Iterator[Model]:
 
 def check_rule(
     rule: Rule,
-    cases: int = 100,
+    cases: int = 200,
     seed: int = 0,
     examples: Sequence[Any] = (),
     tolerance: float | None = None,

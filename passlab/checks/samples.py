@@ -46,7 +46,7 @@ def _nearly(number: float) -> Sampler:
     return make
 
 
-INPUTS = (_counting, _normal(1), _positive, _edges, _normal(1e-4), _normal(8))
+INPUTS = (_counting, _normal(1), _positive, _edges, _normal(1e-8), _normal(8))
 USUAL_CONSTANT = 3
 
 

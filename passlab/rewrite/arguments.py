@@ -10,7 +10,7 @@ from typing import Any
 
 from passlab.ops.base import signature
 from passlab.ops.schema import LATEST_OPSET, Signature
-from passlab.rewrite.terms import Call
+from passlab.rewrite.terms import Call, Rest
 
 
 class Keyword:
@@ -24,7 +24,7 @@ def arrange(call: Call, found: Signature | None) -> tuple[list[Any], dict[str, A
     inputs, attributes = list(call.inputs), dict(call.attributes)
     if found is None or found.variadic:
         return inputs, attributes
-    if len(inputs) > len(found.inputs):
+    if len(inputs) > len(found.inputs) and not isinstance(inputs[-1], Rest):
         latest = signature(call.domain, call.op_type, LATEST_OPSET)
         for name in reversed(latest.inputs[len(found.inputs) : len(inputs)] if latest else ()):
             if name not in found.attributes:

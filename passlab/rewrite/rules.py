@@ -150,7 +150,7 @@ class Rule(Pass, hooks.Displayable):
     def check(self, **options: Any) -> Any:
         """Tries this rule on graphs built from its own pattern. Truthy if it fired and held.
 
-        The options are `cases` (100), `seed`, `examples` (as for `rule`) and `tolerance`.
+        The options are `cases` (200), `seed`, `examples` (as for `rule`) and `tolerance`.
         """
         return hooks.call("check_rule", self, **options)
 
