@@ -18,7 +18,7 @@ from passlab.views.figures import BLUE, GREY, WIDTH, Chart, bar_chart, label_row
 from passlab.views.graphs.diagram import text_width
 from passlab.views.markup import duration, shortened
 
-_MAX_OPERATORS = 20
+_MAX_OPERATORS = 16
 
 
 def operator_counts(model: Model) -> Counter[str]:
@@ -61,9 +61,8 @@ def flame(run: Run) -> Chart:
     chart, axes = new_chart(1.1 + 0.32 * depth)
     for number, span in enumerate(spans):
         left, width, row = (span.start - whole.start) * 1e3, span.seconds * 1e3, len(span.path)
-        colour, gid = BLUE if span.changed else GREY, f"span{number}"
-        look: Any = {"color": colour, "alpha": 0.3, "edgecolor": colour, "linewidth": 0.6}
-        axes.barh(row, width, 0.9, left, gid=gid, hatch=None if span.changed else "////", **look)
+        gid, fill = f"span{number}", (BLUE, 0.3) if span.changed else "none"
+        axes.barh(row, width, 0.86, left, gid=gid, facecolor=fill, edgecolor=GREY, linewidth=0.5)
         chart.tips[gid] = f"{span.name}: {duration(span.seconds)}, {span.rewrites:,} rewrites"
         room = span.seconds / whole.seconds * WIDTH * 70 - 4
         fitting = (n for n in range(len(span.name), 3, -1) if text_width(span.name[:n], 8.6) < room)
@@ -71,7 +70,7 @@ def flame(run: Run) -> Chart:
             name = shortened(span.name, length)
             axes.text(left + width / 2, row, name, ha="center", va="center", parse_math=False)
     axes.set(ylim=(depth + 0.6, 0.4), yticks=[], xlim=(0, whole.seconds * 1e3 or 1))
-    axes.set_xlabel("milliseconds (a hatched pass changed nothing)")
+    axes.set_xlabel("milliseconds (a pass in an empty box changed nothing)")
     axes.spines["left"].set_visible(False)
     return chart.inked()
 

@@ -19,7 +19,7 @@ from passlab.ops.base import signature
 from passlab.ops.schema import attribute_value
 from passlab.rewrite.records import Rewrite
 from passlab.views.graphs.rewrites import Side
-from passlab.views.markup import plural
+from passlab.views.markup import plural, times
 
 _LISTED_KINDS = 12
 
@@ -30,10 +30,6 @@ def by_kind(rewrites: Iterable[Rewrite]) -> dict[str, list[Rewrite]]:
     for rewrite in rewrites:
         kinds[rewrite.summary].append(rewrite)
     return dict(sorted(kinds.items(), key=lambda kind: -len(kind[1])))
-
-
-def times(count: int) -> str:
-    return "once" if count == 1 else f"{count:,} times"
 
 
 class Diff(hooks.Displayable):

@@ -19,6 +19,7 @@ from passlab.rewrite.rules import Rule
 from passlab.rewrite.run import Run
 from passlab.views.differences import Diff
 from passlab.views.markup import asset, tag
+from passlab.views.pages import changes, manager, results, rule
 from passlab.views.pages.model import ModelPage
 from passlab.views.pages.page import Page
 
@@ -52,16 +53,16 @@ def diff(before: ModelLike, after: ModelLike) -> Diff:
 def page_for(subject: Any, model: Model | None = None, inputs: Any = None) -> Page:
     if isinstance(subject, Model):
         return ModelPage(subject)
-    # The other pages have charts, and a model's first picture should not wait for matplotlib.
-    from passlab.views.pages import changes, manager, program, results, rule
-
     if isinstance(subject, Rule):
         return rule.RulePage(subject) if model is None else rule.MatchesPage(subject, model)
     if isinstance(subject, Pass):
         group = subject if isinstance(subject, Manager) else Manager(subject.name, [subject])
         return manager.ManagerPage(group, model)
     if isinstance(subject, Program):
-        return program.ProgramPage(subject, inputs)
+        # It imports matplotlib, which the first picture of a model should not wait for.
+        from passlab.views.pages.program import ProgramPage
+
+        return ProgramPage(subject, inputs)
     pages = {
         Run: changes.RunPage,
         Diff: changes.DiffPage,

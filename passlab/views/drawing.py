@@ -8,7 +8,7 @@ from passlab.views.graphs.survey import Survey
 from passlab.views.graphs.svg import standalone
 
 # A file is not confined to a notebook's cell, and cannot be opened further.
-_OPEN_BOXES = 200
+_OPEN_BOXES = 300
 
 
 def model_svg(model: Model) -> str:

@@ -125,7 +125,12 @@ def number(value: Any) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    ending = "es" if noun.endswith(("s", "ch")) else "s"
+    return f"{count:,} {noun}{'' if count == 1 else ending}"
+
+
+def times(count: int) -> str:
+    return "once" if count == 1 else plural(count, "time")
 
 
 def _scaled(value: float, units: Sequence[str]) -> str:
@@ -141,4 +146,4 @@ def size(nbytes: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    return _scaled(seconds * 1e6, ("µs", "ms", "s"))
+    return _scaled(seconds * 1e9, ("ns", "µs", "ms", "s"))

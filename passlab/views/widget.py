@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,7 @@ class View(anywidget.AnyWidget):
         self._subject, self._new_page, self._page = subject, new_page, page or new_page()
         self._still_name = f"pl-still-{secrets.token_hex(6)}"
         self._sent: Panes = {}
+        self._lock = threading.RLock()  # JupyterLab delivers clicks on a thread of their own.
         super().__init__(selection=self._page.selection)
         self.on_msg(self._receive)
 
@@ -48,25 +50,27 @@ class View(anywidget.AnyWidget):
 
     @traitlets.validate("selection")
     def _select(self, proposal: Any) -> Any:
-        wanted, current = proposal["value"], self._page.selection
-        if type(wanted) is not type(current) or wanted != current:
-            self._page.select(wanted)
-            self._send_panes()
-        return self._page.selection
+        with self._lock:
+            wanted, current = proposal["value"], self._page.selection
+            if type(wanted) is not type(current) or wanted != current:
+                self._page.select(wanted)
+                self._send_panes()
+            return self._page.selection
 
     def _receive(self, _: Any, message: dict[str, str], buffers: Any) -> None:
         """Always answers, so that an error or an interrupt does not leave the view waiting."""
-        problem = ""
-        try:
-            if message["action"] == "open":
-                self._sent = {}
-            else:
-                self._page.act(message["action"], message["argument"])
-        except (PasslabError, KeyboardInterrupt) as error:
-            problem = str(error) or "Interrupted."
-        finally:
-            self._send_panes(problem)
-        self.selection = self._page.selection
+        with self._lock:
+            problem = ""
+            try:
+                if message["action"] == "open":
+                    self._sent = {}
+                else:
+                    self._page.act(message["action"], message["argument"])
+                self.selection = self._page.selection
+            except (PasslabError, KeyboardInterrupt) as error:
+                problem = str(error) or "Interrupted."
+            finally:
+                self._send_panes(problem)
 
     def _send_panes(self, problem: str = "") -> None:
         changed: Panes = {}

@@ -52,9 +52,13 @@ def watched_page(browser, **options):
         if request.url.startswith("http") and urlsplit(request.url).hostname != "127.0.0.1":
             complaints.append(f"request to {request.url}")
 
+    def note_line(line):
+        if line.type == "error":
+            complaints.append(f"{line.text} at {line.location['url']}")
+
     page.on("request", note_request)
     page.on("pageerror", lambda error: complaints.append(f"uncaught {error}"))
-    page.on("console", lambda line: line.type == "error" and complaints.append(line.text))
+    page.on("console", note_line)
     return page, complaints
 
 

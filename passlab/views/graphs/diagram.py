@@ -24,7 +24,7 @@ class Box:
 
     def __post_init__(self) -> None:
         self.title = shortened(self.title, 36)
-        self.note, self.detail = shortened(self.note, 30), shortened(self.detail, 46)
+        self.note, self.detail = shortened(self.note, 30), shortened(self.detail, 54)
 
     @property
     def size(self) -> tuple[int, int]:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 
 import onnx_ir as ir
 from markupsafe import Markup
 
+from passlab.rewrite.records import counted
 from passlab.views.graphs import svg
 from passlab.views.graphs.diagram import Box, Diagram, Frame
 from passlab.views.graphs.hierarchy import Group, Hierarchy, PathOf, key_of, nodes_of
 from passlab.views.graphs.layout import QUICK_SIZE, LayoutError
-from passlab.views.graphs.survey import TIMES, Survey, type_text
+from passlab.views.graphs.survey import TIMES, Survey, style_of, type_text
 from passlab.views.markup import plural, size
 
 OPEN_BOXES = 48  # Modules open by themselves while they show no more than this.
+_OVERVIEW_SHARE = 0.35
 MAX_BOXES = 160  # Beyond this, a picture shows the neighbourhood of its focus.
 _MAX_ARROW_RANKS = 14
 
@@ -44,40 +47,45 @@ class Outline:
         self.reset()
 
     def reset(self) -> None:
+        """Shows all of a small graph, and the architecture of a large one."""
+        root = self.hierarchy.root
         self.opened.clear()
         self.focus: Item | None = None
-        self.open(self.hierarchy.root)
+        is_small = len(root.nodes) <= self._budget
+        self._open(root, self._budget if is_small else round(self._budget * _OVERVIEW_SHARE))
 
-    def open(self, group: Group) -> None:
-        """Opens a group, and as much inside it as fits, from the top down. Asides stay shut."""
-        self.opened.add(group)
-        count, pending = len(group.children), deque([] if group.repeats > 1 else group.children)
-        while pending:
-            child = pending.popleft()
-            fits = isinstance(child, Group) and count + len(child.children) - 1 <= self._budget
-            if isinstance(child, Group) and fits and not child.is_aside:
-                self.opened.add(child)
-                count += len(child.children) - 1
-                pending += child.children
+    def _open(self, group: Group, budget: int) -> None:
+        """Opens a group, and then the largest module in sight for as long as that fits."""
+        count = 1
+        closed = [group]
+        while closed:
+            largest = max(closed, key=lambda each: len(each.nodes))
+            count += len(largest.children) - 1
+            if count > budget and largest is not group:
+                return
+            self.opened.add(largest)
+            closed.remove(largest)
+            inner = largest.children if largest.repeats < 2 else ()
+            closed += [each for each in inner if isinstance(each, Group) and not each.is_aside]
 
     def toggle(self, group: Group) -> None:
         if group in self.opened:
             self.opened.difference_update(group.groups())
         else:
-            self.open(group)
+            self._open(group, self._budget)
         self.focus = group
 
     def reveal(self, item: Item) -> None:
         for group in reversed(list(self.hierarchy.ancestors(item))):
             if group not in self.opened:
-                self.open(group)
+                self._open(group, self._budget)
         if item not in self.shown and item not in self.opened:
             self.focus = item
 
     def draw(self, description: str, mark: Marker | None = None) -> Markup:
         """If Graphviz takes too long, the picture shrinks to a neighbourhood of the focus."""
         try:
-            return svg.draw(self.diagram(description, mark, max(MAX_BOXES, self._budget * 2)))
+            return svg.draw(self.diagram(description, mark, max(MAX_BOXES, self._budget * 3 // 2)))
         except LayoutError:
             limit = QUICK_SIZE // 3
             while True:
@@ -154,10 +162,17 @@ class Outline:
             return survey.box(unit, self.hierarchy.captions.get(unit, ""))
         weights = {value for node in unit.nodes for value in survey.weights(node)}
         nbytes = sum(survey.fact(value).nbytes for value in weights)
-        detail = plural(len(unit.nodes), "node") + f" · {size(nbytes)}" * (nbytes >= 1000)
-        note = f"same again {TIMES}{unit.repeats}" if unit.repeats else ""
+        note = plural(len(unit.nodes), "node") + f" · {size(nbytes)}" * (nbytes >= 1000)
+        detail = f"the same again, {TIMES}{unit.repeats}" if unit.repeats else _contents(unit)
         style = "module stack" if unit.repeats else "module"
         return Box(key_of(unit), f"▸ {unit.name}", note, detail, style)
+
+
+def _contents(group: Group) -> str:
+    """A group's operators, with those that do most work first."""
+    kinds = ["product", "rows", "elementwise", ""]
+    nodes = sorted(group.nodes, key=lambda node: kinds.index(style_of(node.domain, node.op_type)))
+    return textwrap.shorten(counted(node.op_type for node in nodes), 44, placeholder=" …")
 
 
 def _neighbourhood(units: list[Unit], links: Links, start: Unit, count: int) -> set[Unit]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -46,8 +46,14 @@ def is_plumbing(record: NodeRecord, sides: Sequence[Side]) -> bool:
     return any(survey.is_plumbing(node) for survey, node in _namesakes(record, sides))
 
 
-def rewrite_diagram(rewrite: Rewrite, sides: Sequence[Side]) -> Diagram:
-    """Before and after, side by side. `sides` are the models before and after, where known."""
+def rewrite_diagram(
+    rewrite: Rewrite, sides: Sequence[Side], computed: Container[str] | None = None
+) -> Diagram:
+    """Before and after, side by side. `sides` are the models before and after, where known.
+
+    `computed` has the outputs of all nodes that passes added. A tensor that is neither among them
+    nor in either model was a constant that came and went.
+    """
     diagram = Diagram(rewrite.summary)
     read = {name for node in rewrite.removed for name in node.inputs}
     results = [name for node in rewrite.removed for name in node.outputs if name not in read]
@@ -57,14 +63,15 @@ def rewrite_diagram(rewrite: Rewrite, sides: Sequence[Side]) -> Diagram:
     )
     for title, change, records, order in halves:
         first = len(diagram.boxes)
-        _Half(diagram, order, change).draw(records, results)
+        _Half(diagram, order, change, computed).draw(records, results)
         members: list[int | Frame] = list(range(first, len(diagram.boxes)))
         diagram.frames.append(Frame("", f"{title}: {len(records):,} {change}", members))
     return diagram
 
 
 class _Half:
-    def __init__(self, diagram: Diagram, sides: Sequence[Side], change: str) -> None:
+    def __init__(self, diagram: Diagram, sides: Sequence[Side], change: str, computed: Container[str] | None) -> None:
+        self._computed = computed
         self._diagram, self._sides, self._change = diagram, sides, change
         self._places: dict[str, int] = {}
 
@@ -105,9 +112,10 @@ class _Half:
 
     def _constant(self, name: str) -> str | None:
         found = self._find(name)
-        if found is None or not found[0].is_constant(found[1]):
-            return None
-        return constant_text(found[0].fact(found[1]))
+        if found is None:
+            return None if self._computed is None or name in self._computed else "const"
+        survey, value = found
+        return constant_text(survey.fact(value)) if survey.is_constant(value) else None
 
     def _type(self, name: str) -> str:
         found = self._find(name)
@@ -121,7 +129,7 @@ class _Half:
         constants = [None if name in made else self._constant(name) for name in record.inputs]
         note = operands_text(record.op_type, constants)
         for survey, node in _namesakes(record, self._sides):
-            note = note or survey.note(node)
+            note = (survey.note(node) or note) if not note or "const" in constants else note
         sign = "+" if self._change == "added" else "\N{MINUS SIGN}"
         kind = self._type(record.outputs[0]) if record.outputs else ""
         return Box("", f"{sign} {record.op_type}", note, kind, self._change, record.name)

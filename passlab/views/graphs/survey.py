@@ -168,7 +168,7 @@ def type_text(fact: Fact) -> str:
     if fact.shape is None:
         return kind
     sizes = (
-        shortened(s, 14) if isinstance(s, int) or dims.is_named(s) else "?" for s in fact.shape
+        shortened(s, 10) if isinstance(s, int) or dims.is_named(s) else "?" for s in fact.shape
     )
     return f"{kind}[{', '.join(sizes)}]"
 

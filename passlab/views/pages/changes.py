@@ -15,13 +15,12 @@ from passlab.core.errors import PasslabError, VerificationError
 from passlab.graph.model import load
 from passlab.rewrite.records import Rewrite, Span
 from passlab.rewrite.run import Run
-from passlab.views import charts
-from passlab.views.differences import Diff, by_kind, times
+from passlab.views.differences import Diff, by_kind
 from passlab.views.graphs.rewrites import Side, is_plumbing, rewrite_diagram
 from passlab.views.graphs.svg import draw
-from passlab.views.markup import button, duration, join, muted, plural, table, tag
+from passlab.views.markup import button, duration, join, muted, plural, table, tag, times
 from passlab.views.pages.model import ModelPage
-from passlab.views.pages.page import Page, Panes, Request, checked, meter, sheet, tabs
+from passlab.views.pages.page import Page, Panes, Request, checked, meter, sheet, stepper, tabs
 
 _MAX_EXPORTED_OF_A_KIND = 40
 _SCREENFUL = 12
@@ -39,6 +38,7 @@ class ChangesPage(Page):
 
     def __init__(self, log: Sequence[Rewrite], sides: Sequence[Side]) -> None:
         self.log, self.sides, self.tab = log, sides, self.TABS[0]
+        self._computed = {name for each in log for node in each.added for name in node.outputs}
         by_pass = defaultdict(list)
         for rewrite in log:
             by_pass[rewrite.manager, rewrite.pass_name].append(rewrite)
@@ -77,7 +77,7 @@ class ChangesPage(Page):
     def picture(self) -> Markup | None:
         if self.number is None:
             return None
-        return draw(rewrite_diagram(self.log[self.number - 1], self.sides))
+        return draw(rewrite_diagram(self.log[self.number - 1], self.sides, self._computed))
 
     def caption(self) -> Markup | None:
         if self.number is None:
@@ -87,7 +87,7 @@ class ChangesPage(Page):
         return tag("div", f"Rewrite {rewrite.number:,}", where, ": ", rewrite.summary)
 
     def chart(self) -> Markup:
-        return charts.operators_compared(*(side.model for side in self.sides)).svg()
+        raise NotImplementedError
 
     def listing(self, chosen: Rewrite | None) -> Markup:
         raise NotImplementedError
@@ -99,19 +99,9 @@ class ChangesPage(Page):
             yield button("step", rewrites[0].number, label, class_="pl-kind", aria_current=current)
 
     def _stepper(self, chosen: Rewrite) -> Markup:
-        alike = [e.number for e in self.kinds[chosen.manager, chosen.pass_name][chosen.summary]]
-        at = alike.index(chosen.number)
-
-        def arrow(offset: int, symbol: str, name: str) -> Markup:
-            target = alike[(at + offset) % len(alike)]
-            return button("step", target, symbol, class_="pl-action", aria_label=name)
-
-        return join(
-            arrow(-1, "←", "Previous of this kind"),
-            arrow(1, "→", "Next of this kind"),
-            tag("b", chosen.summary),
-            muted(f"{at + 1:,} of {len(alike):,} · rewrite {chosen.number:,} of {len(self.log):,}"),
-        )
+        alike = self.kinds[chosen.manager, chosen.pass_name][chosen.summary]
+        arrows = stepper("step", [each.number for each in alike], chosen.number, chosen.summary)
+        return join(arrows, muted(f"· rewrite {chosen.number:,} of {len(self.log):,}"))
 
     def panes(self) -> Panes:
         chooser = tabs(self.TABS, self.tab)
@@ -150,10 +140,13 @@ class ChangesPage(Page):
 class DiffPage(ChangesPage):
     def __init__(self, diff: Diff) -> None:
         super().__init__(diff.log, diff.sides)
-        self._notes = diff.notes
+        self._diff, self._notes = diff, diff.notes
         self.title = f"{diff.before.name} → {diff.after.name}"
         self.subtitle = f"{diff.before.node_count:,} → {diff.after.node_count:,} nodes"
         self.subtitle += f" · {plural(len(diff.log), 'change')}"
+
+    def chart(self) -> Markup:
+        return self._diff.plot().svg()
 
     def listing(self, chosen: Rewrite | None) -> Markup:
         notes = (tag("p", note) for note in self._notes)
@@ -190,15 +183,15 @@ class RunPage(ChangesPage):
 
     def chart(self) -> Markup:
         if self.tab != "Time":
-            return super().chart()
+            return self._run.plot("operators").svg()
         spans = sorted(self._run.totals(), key=lambda span: -span.seconds)
         rows = ((s.name, s.seconds * 1e3, s.attempts, s.rewrites) for s in spans)
         slowest = table(["pass", "ms", "attempts", "rewrites"], rows, 12)
-        return join(charts.flame(self._run).svg(), slowest)
+        return join(self._run.plot("flame").svg(), slowest)
 
     def _idle_note(self) -> Markup | None:
         names = ", ".join(dict.fromkeys(span.name for span in self._idle))
-        count = f"{len(self._idle)} {'pass' if len(self._idle) == 1 else 'passes'} changed nothing"
+        count = f"{plural(len(self._idle), 'pass')} changed nothing"
         return tag("details", tag("summary", count), names, class_="pl-muted") if names else None
 
     def listing(self, chosen: Rewrite | None) -> Markup:

@@ -14,7 +14,6 @@ from passlab.rewrite.config import name_of
 from passlab.rewrite.manager import Manager, walk
 from passlab.rewrite.passes import Pass
 from passlab.rewrite.run import Run
-from passlab.views import charts
 from passlab.views.markup import duration, join, muted, table, tag
 from passlab.views.pages.changes import signed
 from passlab.views.pages.page import Page, Panes, checked, sheet
@@ -90,7 +89,7 @@ class ManagerPage(Page):
             yield item, depth, on, all(each for _, each in around[:-1]), effect
 
     def picture(self) -> Markup | None:
-        return charts.plot(self.run, "operators").svg() if self.run else None
+        return self.run.plot("operators").svg() if self.run else None
 
     def summary(self, picture: Markup | None) -> Markup:
         def row(item: Pass, depth: int, on: bool, _: bool, effect: str) -> list[Any]:

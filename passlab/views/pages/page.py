@@ -43,8 +43,7 @@ class Page:
         return join(picture)
 
     def panes(self) -> Panes:
-        picture = self.picture()
-        return {"bar": self.bar(), "main": sheet(self.summary(picture))}
+        return {"bar": self.bar(), "main": sheet(self.summary(self.picture()))}
 
     def act(self, action: str, argument: str) -> None:
         getattr(self, f"on_{action}")(argument)
@@ -81,6 +80,16 @@ def tabs(names: Iterable[str], chosen: str, action: str = "tab") -> Markup:
         button(action, name, name, aria_pressed=str(name == chosen).lower()) for name in names
     )
     return tag("div", buttons, class_="pl-tabs", role="group")
+
+
+def stepper(action: str, alike: list[int], chosen: int, title: str) -> Markup:
+    """Arrows that go round things of one kind, and where among them the chosen one is."""
+    at = alike.index(chosen)
+    arrows = (
+        button(action, alike[(at + offset) % len(alike)], arrow, class_="pl-action", aria_label=name)
+        for offset, arrow, name in ((-1, "←", "Previous"), (1, "→", "Next"))
+    )
+    return join(arrows, tag("b", title), muted(f"{at + 1:,} of {len(alike):,}"))
 
 
 def checked(kind: str, name: str, known: Iterable[str]) -> str:

@@ -8,6 +8,8 @@ from typing import Any
 
 import onnx_ir as ir
 from markupsafe import Markup
+from pygments.lexers.c_like import CudaLexer
+from pygments.token import Comment, Keyword, Number
 
 from passlab.core.errors import PasslabError
 from passlab.devices.program import Program
@@ -24,6 +26,7 @@ _HEAT_STEPS = (0.05, 0.2, 0.5)  # Fractions of the slowest step's time.
 _TABS = ("Graph", "Kernels", "Time", "Memory", "Streams", "Roofline")
 _COLOURINGS = ("By kernel", "By time")
 _MAX_SOURCE_NODES = 30
+_SYNTAX = {Comment: "pl-muted", Keyword: "pl-keyword", Number: "pl-literal"}
 
 
 class _PlanPage(ModelPage):
@@ -73,6 +76,12 @@ def _sources(step: Step) -> list[str]:
     return [launch.source for launch in step.launches if hasattr(launch, "source")]
 
 
+def _highlighted(source: str) -> Iterator[Any]:
+    for token, text in CudaLexer().get_tokens(source):
+        style = next((style for kind, style in _SYNTAX.items() if token in kind), None)
+        yield tag("span", text, class_=style) if style else text
+
+
 class ProgramPage(Page):
     """The selection is a row of `program.steps`. Given inputs, times are measured."""
 
@@ -89,11 +98,12 @@ class ProgramPage(Page):
             if step is not None:
                 microseconds[step] += time
         self._graph = _PlanPage(program, microseconds)
+        self._kernels = program.kernels
         self._rows = list(self._profile.itertuples(index=False))
         self._tab, self._row = _TABS[0], 0 if self._rows else None
         self._sheets: dict[str, Markup] = {}
         self.title = f"{program.model.name} on {program.device_name}"
-        launches = f"{len(self._rows):,} {'launch' if len(self._rows) == 1 else 'launches'}"
+        launches = plural(len(self._rows), "launch")
         memory = f"{size(program.memory.arena_bytes)} arena"
         self.subtitle = " · ".join([program.precision, launches, memory])
 
@@ -141,10 +151,10 @@ class ProgramPage(Page):
         )
 
     def _source(self, position: int) -> Markup:
-        source = self._program.kernels.get(self._rows[position].kernel)
+        source = self._kernels.get(self._rows[position].kernel)
         if source is None:
             return muted(f"This step is a call of {self._rows[position].implementation}.")
-        return tag("pre", source, class_="pl-source")
+        return tag("pre", _highlighted(source), class_="pl-source")
 
     def _with_launch(self, key: str, panes: Panes) -> Panes:
         if (row := self._row_of(key)) is None:

@@ -7,7 +7,6 @@ from typing import Any
 from markupsafe import Markup
 
 from passlab.experiments.results import Result
-from passlab.views import charts
 from passlab.views.markup import frame_table, join, muted, tag
 from passlab.views.pages.page import Page
 
@@ -19,8 +18,7 @@ class ResultPage(Page):
         self._result, self.title = result, type(result).__name__
 
     def picture(self) -> Markup | None:
-        bars = self._result.bars()
-        return bars and charts.intervals(bars).svg()
+        return None if self._result.bars() is None else self._result.plot().svg()
 
     def summary(self, picture: Markup | None) -> Markup:
         result = self._result

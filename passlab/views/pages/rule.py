@@ -15,21 +15,17 @@ from passlab.views.graphs.diagram import Box
 from passlab.views.graphs.outline import Outline
 from passlab.views.graphs.patterns import pattern_diagram
 from passlab.views.graphs.svg import draw
-from passlab.views.markup import button, join, muted, table, tag
+from passlab.views.markup import button, join, muted, plural, table, tag, times
 from passlab.views.pages.model import ModelPage
-from passlab.views.pages.page import Page, Panes, Request, section, tabs
+from passlab.views.pages.page import Page, Panes, Request, section, stepper, tabs
 
-_MAX_LISTED = 200
+_MAX_EXPORTED_OF_A_KIND = 12
 _CONTEXT_BOXES = 7
 
 
 def _docstring(rule: Rule) -> Markup:
     paragraphs = inspect.cleandoc(rule.__doc__ or "").split("\n\n")
     return join(tag("p", paragraph) for paragraph in paragraphs if paragraph)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es'}"
 
 
 class RulePage(Page):
@@ -59,7 +55,7 @@ class MatchesPage(ModelPage):
         super().__init__(model)
         self._rule, self._tab, by_name = rule, "Model", self.survey.by_name
         self._matches = [
-            _Place([by_name[name] for name in row.nodes or [row.node]], f"→ {row.becomes}", True)
+            _Place([by_name[name] for name in row.nodes or [row.node]], f"becomes {row.becomes}", True)
             for row in rule.matches(model).itertuples()
         ]
         self._matched = {node for place in self._matches for node in place.nodes}
@@ -69,29 +65,36 @@ class MatchesPage(ModelPage):
             for row in rule.why_not(model).itertuples()
             if by_name[row.root] not in self._matched
         ]
-        self._places = [*self._matches[:_MAX_LISTED], *self._misses[:_MAX_LISTED]]
+        self._places = [*self._matches, *self._misses]
+        self._kinds: dict[tuple[bool, str], list[int]] = {}
+        for position, place in enumerate(self._places):
+            self._kinds.setdefault((place.is_match, place.text), []).append(position)
         self._roots = {place.nodes[0] for place in self._matches}
-        self._chosen: _Place | None = None
+        self._position: int | None = None
         self._keys_of_place = self.keys
         self.title = f"{rule.name} on {model.name}"
-        counts = _counted(len(self._matches), "match"), _counted(len(self._misses), "near miss")
+        counts = plural(len(self._matches), "match"), plural(len(self._misses), "near miss")
         self.subtitle = " · ".join(counts)
         if self._places:
             self.on_place("0")
+
+    @property
+    def _chosen(self) -> _Place | None:
+        return None if self._position is None else self._places[self._position]
 
     def mark(self, box: Box, nodes: list[ir.Node]) -> None:
         chosen, is_module = self._chosen, "module" in box.style
         if chosen and not chosen.is_match and chosen.nodes[0] in nodes:
             box.style, box.badge = f"{box.style} miss", f"✗ {chosen.text[:60]}"
         elif is_module and (count := sum(node in self._roots for node in nodes)):
-            box.badge = f"✓ {_counted(count, 'match')}"
+            box.badge = f"✓ {plural(count, 'match')}"
         elif not is_module and nodes[0] in self._matched:
             box.style, box.title = f"{box.style} match", f"✓ {box.title}"
 
     def on_place(self, position: str) -> None:
-        self._chosen, self._tab = self._places[int(position)], "Model"
+        self._position, self._tab = int(position), "Model"
         self.outline.reset()
-        self.show([n for n in self._chosen.nodes if n not in self.survey.constants])
+        self.show([n for n in self._places[self._position].nodes if n not in self.survey.constants])
         self._keys_of_place = self.keys
         self.redraw()
 
@@ -99,11 +102,11 @@ class MatchesPage(ModelPage):
         self._tab = name
 
     def _buttons(self, is_match: bool) -> Iterator[Markup]:
-        for position, place in enumerate(self._places):
-            if place.is_match == is_match:
-                label = tag("span", place.text), muted(place.nodes[0].name)
-                current = place is self._chosen and "true"
-                yield button("place", position, label, class_="pl-row", aria_current=current)
+        for (kind, text), positions in self._kinds.items():
+            if kind == is_match:
+                label = tag("span", text), muted(times(len(positions)))
+                current = self._position in positions and "true"
+                yield button("place", positions[0], label, class_="pl-kind", aria_current=current)
 
     def panes(self) -> Panes:
         chooser = tabs(["Model", "Pattern"], self._tab)
@@ -115,6 +118,10 @@ class MatchesPage(ModelPage):
         if self._tab == "Pattern":
             return {"bar": self.bar(chooser), "left": left, "main": RulePage(self._rule).picture()}
         panes = {**super().panes(), "bar": self.bar(self.tools(), chooser), "left": left}
+        if self._position is not None:
+            place = self._places[self._position]
+            alike = self._kinds[place.is_match, place.text]
+            panes["top"] = stepper("place", alike, self._position, place.text)
         # Until a box is clicked, the list says all that details would, and the graph gets the room.
         return {**panes, "right": ""} if self.keys is self._keys_of_place else panes
 
@@ -129,16 +136,17 @@ class MatchesPage(ModelPage):
         return draw(outline.diagram(self.title, self.mark, 2 * (_CONTEXT_BOXES + len(nodes))))
 
     def summary(self, picture: Markup | None) -> Markup:
-        def listed(column: str, places: list[_Place]) -> Markup | None:
-            rows = [(place.nodes[0].name, place.text) for place in places]
-            return table(["node", column], rows, 5) if rows else None
-
-        tables = listed("matches", self._matches), listed("nearly matches, but", self._misses)
-        return join(_docstring(self._rule), tables, picture)
+        rows = (
+            (f"{'✓' if is_match else '✗'} {text}", len(alike), self._places[alike[0]].nodes[0].name)
+            for (is_match, text), alike in self._kinds.items()
+        )
+        listed = table(["outcome", "times", "first at"], rows, 6) if self._places else None
+        return join(_docstring(self._rule), listed, picture)
 
     def answers(self) -> Iterator[tuple[Request, Panes]]:
-        yield from (self.answer("place", str(position)) for position in range(len(self._places)))
-        self._chosen = None
+        for positions in self._kinds.values():
+            yield from (self.answer("place", str(p)) for p in positions[:_MAX_EXPORTED_OF_A_KIND])
+        self._position = None
         self.redraw()
         yield from (self.answer("tab", name) for name in ("Pattern", "Model"))
         yield from super().answers()

@@ -50,7 +50,9 @@ class Canvas {
     this.isPlaced = Boolean(this.graph && this.pane.clientWidth);
     if (!this.isPlaced) return;
     this.fit(LEGIBLE_SCALE);
-    this.reveal(this.selected ?? this.graph.querySelector(".pl-box"));
+    const boxes = [...this.graph.querySelectorAll(".pl-box")];
+    const higher = (a, b) => (centreOf(b)[1] < centreOf(a)[1] ? b : a);
+    this.reveal(this.selected ?? (boxes.length && boxes.reduce(higher)));
   }
 
   // Pans, if it must, so that a box is in sight.
