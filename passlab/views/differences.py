@@ -16,6 +16,7 @@ from passlab.graph.editor import NodeRecord
 from passlab.graph.model import Model
 from passlab.graph.structure import is_op
 from passlab.ops.base import signature
+from passlab.ops.evaluation import subgraphs
 from passlab.ops.schema import attribute_value
 from passlab.rewrite.records import Rewrite
 from passlab.views.graphs.rewrites import Side
@@ -133,6 +134,9 @@ class _Pairing:
         self._taken.add(new)
         for pair in zip(old.outputs, new.outputs, strict=True):
             self._join(*pair)
+        for a, b in zip(subgraphs(old), subgraphs(new), strict=False):
+            for pair in zip(a.inputs, b.inputs, strict=False):
+                self._join(*pair)
         return True
 
     def _join(self, old: ir.Value, new: ir.Value) -> None:
@@ -227,6 +231,9 @@ class _Pairing:
             for old, new in self._pairs.items()
             if any(self._is_rewired(*pair) for pair in self._sources(old, new))
         }
+        for a, b in self._results():
+            if self._is_rewired(a, b) and (producer := a.producer()) is not None:
+                rewired[producer] = self._pairs[producer]
         kept = self._pairs.keys() - rewired.keys(), self._taken - set(rewired.values())
         changed = [(s, node) for s in (0, 1) for node in self._nodes[s] if node not in kept[s]]
         leaders = {each: each for each in changed}

@@ -66,11 +66,13 @@ class View(anywidget.AnyWidget):
                     self._sent = {}
                 else:
                     self._page.act(message["action"], message["argument"])
-                self.selection = self._page.selection
             except (PasslabError, KeyboardInterrupt) as error:
                 problem = str(error) or "Interrupted."
             finally:
-                self._send_panes(problem)
+                try:  # Whoever sees the new panes must find the new selection too.
+                    self.selection = self._page.selection
+                finally:
+                    self._send_panes(problem)
 
     def _send_panes(self, problem: str = "") -> None:
         changed: Panes = {}

@@ -51,8 +51,10 @@ class Outline:
         root = self.hierarchy.root
         self.opened.clear()
         self.focus: Item | None = None
-        is_small = len(root.nodes) <= self._budget
-        self._open(root, self._budget if is_small else round(self._budget * _OVERVIEW_SHARE))
+        if len(root.nodes) <= self._budget:
+            self.opened.update(group for group in root.groups() if not group.repeats)
+        else:
+            self._open(root, round(self._budget * _OVERVIEW_SHARE))
 
     def _open(self, group: Group, budget: int) -> None:
         """Opens a group, and then the largest module in sight for as long as that fits."""

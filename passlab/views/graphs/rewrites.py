@@ -70,7 +70,9 @@ def rewrite_diagram(
 
 
 class _Half:
-    def __init__(self, diagram: Diagram, sides: Sequence[Side], change: str, computed: Container[str] | None) -> None:
+    def __init__(
+        self, diagram: Diagram, sides: Sequence[Side], change: str, computed: Container[str] | None
+    ) -> None:
         self._computed = computed
         self._diagram, self._sides, self._change = diagram, sides, change
         self._places: dict[str, int] = {}

@@ -86,7 +86,9 @@ def stepper(action: str, alike: list[int], chosen: int, title: str) -> Markup:
     """Arrows that go round things of one kind, and where among them the chosen one is."""
     at = alike.index(chosen)
     arrows = (
-        button(action, alike[(at + offset) % len(alike)], arrow, class_="pl-action", aria_label=name)
+        button(
+            action, alike[(at + offset) % len(alike)], arrow, class_="pl-action", aria_label=name
+        )
         for offset, arrow, name in ((-1, "←", "Previous"), (1, "→", "Next"))
     )
     return join(arrows, tag("b", title), muted(f"{at + 1:,} of {len(alike):,}"))

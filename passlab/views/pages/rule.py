@@ -55,7 +55,9 @@ class MatchesPage(ModelPage):
         super().__init__(model)
         self._rule, self._tab, by_name = rule, "Model", self.survey.by_name
         self._matches = [
-            _Place([by_name[name] for name in row.nodes or [row.node]], f"becomes {row.becomes}", True)
+            _Place(
+                [by_name[name] for name in row.nodes or [row.node]], f"becomes {row.becomes}", True
+            )
             for row in rule.matches(model).itertuples()
         ]
         self._matched = {node for place in self._matches for node in place.nodes}
