@@ -13,7 +13,7 @@ from passlab.views.graphs.survey import Survey, node_key
 _MAX_DEPTH = 12
 _MAX_PERIOD = 12  # A layer may be several modules side by side, such as attention, norm and MLP.
 _MIN_STACKED_NODES = 6
-_MIN_PREAMBLE_NODES = 8
+_MIN_ASIDE_NODES = 5
 
 PathOf = Callable[[ir.Node], tuple[str, ...]]
 
@@ -74,24 +74,30 @@ class Hierarchy:
                 children.append(self._group(inner_key, module, members, depth + 1))
         if len(children) == 1 and isinstance(only := children[0], Group):
             return Group(key, f"{name}.{only.name}".lstrip("."), only.children, nodes)
-        return Group(key, name, self._stacked(self._with_preamble(key, children)), nodes)
+        return Group(key, name, self._stacked(self._gathered(key, children)), nodes)
 
-    def _with_preamble(self, key: str, children: list[Group | ir.Node]) -> list[Group | ir.Node]:
-        """Gathers the loose nodes that run before any module, such as those that build a mask."""
-        later = {node for child in children if isinstance(child, Group) for node in child.nodes}
-        in_modules, early = len(later), []
-        for node in children:
-            if isinstance(node, ir.Node):
-                is_later = any(value.producer() in later for value in self._survey.sources(node))
-                if is_later:
-                    later.add(node)
-                else:
-                    early.append(node)
-        if not _MIN_PREAMBLE_NODES <= len(early) < in_modules:
-            return children
-        name = f"{early[0].op_type} … {early[-1].op_type}"
-        rest = [child for child in children if isinstance(child, Group) or child in later]
-        return [Group(f"p:{key}", name, [*early], early, is_aside=True), *rest]
+    def _gathered(self, key: str, children: list[Group | ir.Node]) -> list[Group | ir.Node]:
+        """Makes an aside of each stretch of loose nodes between much larger modules, such as those
+        that build a mask. The nodes of a stretch all come after the same modules."""
+        after: dict[ir.Node | None, int] = {}  # A bit for each module that has run by then.
+        stretches: dict[int, list[ir.Node]] = {}
+        for position, child in enumerate(children):
+            nodes, bits = nodes_of(child), 0
+            for value in (value for node in nodes for value in self._survey.sources(node)):
+                bits |= after.get(value.producer(), 0)
+            if isinstance(child, Group) or self.captions[child]:
+                bits |= 1 << position
+            else:
+                stretches.setdefault(bits, []).append(child)
+            after.update(dict.fromkeys(nodes, bits))
+        in_modules = len(after) - sum(map(len, stretches.values()))
+        asides: dict[Group | ir.Node, Group] = {}
+        for number, nodes in enumerate(stretches.values()):
+            if _MIN_ASIDE_NODES <= len(nodes) <= in_modules / 2:
+                name = f"{nodes[0].op_type} … {nodes[-1].op_type}"
+                aside = Group(f"a{number}:{key}", name, [*nodes], nodes, is_aside=True)
+                asides.update(dict.fromkeys(nodes, aside))
+        return list(dict.fromkeys(asides.get(child, child) for child in reversed(children)))[::-1]
 
     def _visits(
         self, nodes: list[ir.Node], depth: int

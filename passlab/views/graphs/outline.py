@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 
@@ -21,6 +20,7 @@ OPEN_BOXES = 48  # Modules open by themselves while they show no more than this.
 _OVERVIEW_SHARE = 0.35
 MAX_BOXES = 160  # Beyond this, a picture shows the neighbourhood of its focus.
 _MAX_ARROW_RANKS = 14
+_LINE = 44  # Characters.
 
 Item = Group | ir.Node
 Unit = Group | ir.Node | tuple[str, ir.Value]  # An "input" or "output" of the graph is a pair.
@@ -174,7 +174,8 @@ def _contents(group: Group) -> str:
     """A group's operators, with those that do most work first."""
     kinds = ["product", "rows", "elementwise", ""]
     nodes = sorted(group.nodes, key=lambda node: kinds.index(style_of(node.domain, node.op_type)))
-    return textwrap.shorten(counted(node.op_type for node in nodes), 44, placeholder=" …")
+    whole = counted(node.op_type for node in nodes)
+    return whole if len(whole) <= _LINE else f"{whole[:_LINE].rsplit(', ', 1)[0]}, …"
 
 
 def _neighbourhood(units: list[Unit], links: Links, start: Unit, count: int) -> set[Unit]:

@@ -41,7 +41,7 @@ class Canvas {
     const [width, height] = ["width", "height"].map((side) => this.graph[side].baseVal.value);
     const [roomX, roomY] = [this.pane.clientWidth, this.pane.clientHeight];
     const whole = Math.min(1.1, (roomX - 16) / width, (roomY - 16) / height);
-    const scale = whole >= smallest * 0.75 ? whole : Math.max(smallest, Math.min(1, roomX / width));
+    const scale = whole >= smallest * 0.85 ? whole : Math.max(smallest, Math.min(1, roomX / width));
     this.move((roomX - width * scale) / 2, Math.max(8, (roomY - height * scale) / 2), scale);
   }
 
