@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import weakref
 from typing import TYPE_CHECKING, Any
 
 from markupsafe import Markup
@@ -25,6 +26,8 @@ from passlab.views.pages.page import Page
 
 if TYPE_CHECKING:
     from passlab.views.widget import View
+
+_drawn_errors: weakref.WeakSet[VerificationError] = weakref.WeakSet()
 
 
 def view(subject: Any, model: ModelLike = None, *, inputs: Any = None) -> View:
@@ -117,7 +120,9 @@ def show(subject: Any) -> None:
 def traceback_with_picture(error: VerificationError) -> list[str]:
     """Draws the guilty rewrite, and returns the traceback that IPython would have shown."""
     shell = _shell()
-    if error.rewrite is not None and not _is_terminal():
+    # IPython asks a second time, for its history.
+    if error.rewrite is not None and error not in _drawn_errors and not _is_terminal():
+        _drawn_errors.add(error)
         show(error)
     lines: list[str] = shell.InteractiveTB.structured_traceback(
         type(error), error, error.__traceback__

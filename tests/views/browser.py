@@ -16,7 +16,7 @@ import pytest
 import passlab
 
 # Generous, for a loaded machine. Nothing waits this long unless it is going to fail.
-PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = 90
 FLAGS = [
     "--disable-gpu",
     "--disable-quic",
