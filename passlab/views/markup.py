@@ -17,6 +17,7 @@ from passlab.core.frames import DataFrame
 
 # XML forbids most of these, and the rest reorder the text around them.
 _UNPRINTABLE = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u202a-\u202e\ud800-\udfff\ufffe\uffff]")
+_UNSTABLE = re.compile(f"[\t\n\ufffd]|{_UNPRINTABLE.pattern}")
 _VOID = ("img", "input")
 MAX_ROWS = 40
 
@@ -28,6 +29,11 @@ def asset(name: str) -> str:
 
 def printable(text: object) -> str:
     return _UNPRINTABLE.sub("\ufffd", str(text))
+
+
+def as_key(text: object) -> str:
+    """Text that comes back unchanged from an HTML attribute, and that no other text gives."""
+    return _UNSTABLE.sub(lambda found: f"\ufffd{ord(found[0]):04x}", str(text))
 
 
 def shortened(text: object, length: int) -> str:

@@ -80,7 +80,6 @@ def jupyterlab(folder):
     }
     command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--port=0"]
     command += ["--ip=127.0.0.1", "--expose-app-in-browser", "--LabApp.extension_manager=readonly"]
-    command += ["--ServerApp.jpserver_extensions=jupyter_lsp=False"]
     with (folder / "server.log").open("w") as log:
         server = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
     try:
@@ -121,18 +120,26 @@ class Notebook:
         kernel = {"name": "python3", "display_name": "Python 3"}
         nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), path)
 
+    def switch_to(self, name):
+        self.command("docmanager:open", path=name, kernelPreference={"shouldStart": False})
+        context = f"{self.WIDGET}?.context"
+        self.page.wait_for_function(f"{context}?.path == {name!r} && {context}.isReady")
+
     def command(self, name, **arguments):
         script = "async ([name, args]) => { await jupyterapp.commands.execute(name, args) }"
         self.page.evaluate(script, [name, arguments])
 
-    def run_all(self):
+    def wait_for_kernel(self):
         kernel = f"{self.WIDGET}.sessionContext.session?.kernel"
         self.page.wait_for_function(f"{kernel}?.connectionStatus == 'connected'")
         self.page.evaluate(f"async () => {{ await {kernel}.info }}")
+
+    def run_all(self):
+        self.wait_for_kernel()
         self.command("notebook:run-all-cells")
 
     def cell(self, position):
-        cell = self.page.locator(".jp-CodeCell").nth(position)
+        cell = self.page.locator(".jp-NotebookPanel:visible .jp-CodeCell").nth(position)
         cell.scroll_into_view_if_needed()
         return cell
 
@@ -146,6 +153,9 @@ class Notebook:
             return printed.trim();
         }}"""
         return self.page.evaluate(script, code)
+
+    def shut_down(self):
+        self.page.evaluate(f"async () => {{ await {self.WIDGET}.sessionContext.shutdown() }}")
 
     def save(self):
         self.page.evaluate(f"async () => {{ await {self.WIDGET}.context.save() }}")

@@ -124,6 +124,7 @@ def test_a_notebook_from_running_to_reopening(chromium, tmp_path):
 
         notebook.save()
         assert not complaints
+        notebook.shut_down()
         page.close()
 
         saved = json.loads((tmp_path / "views.ipynb").read_text("utf-8"))
@@ -131,10 +132,17 @@ def test_a_notebook_from_running_to_reopening(chromium, tmp_path):
         saved["cells"][0]["source"] += ["  # An edit from outside loses the signature."]
         (tmp_path / "untrusted.ipynb").write_text(json.dumps(saved))
         page, complaints = browser.watched_page(chromium)
-        notebook = browser.Notebook(page, address("untrusted.ipynb"))
-        assert all(is_drawn(notebook.cell(each).locator(".pl-still img")) for each in (0, 2, 4))
-        expect(notebook.cell(2)).to_contain_text("2 Relu became Relu, 12 times")
-        assert not complaints
+        notebook = browser.Notebook(page, address("views.ipynb"))
+        notebook.wait_for_kernel()
+        # ipywidgets reports each widget of an earlier kernel, on the page and in the console.
+        expect(page.get_by_text("model not found").first).to_be_attached()
+        expect(page.get_by_text("model not found").first).to_be_hidden()
+        for name in ("views.ipynb", "untrusted.ipynb"):
+            notebook.switch_to(name)
+            assert all(is_drawn(notebook.cell(at).locator(".pl-still img")) for at in (0, 2, 4))
+            expect(notebook.cell(2)).to_contain_text("2 Relu became Relu, 12 times")
+        assert all(each.startswith("Error: widget model not found") for each in complaints)
+        page.close()
 
     html, _ = (
         pytest.importorskip("nbconvert").HTMLExporter().from_filename(tmp_path / "views.ipynb")

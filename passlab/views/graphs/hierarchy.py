@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from passlab.views.graphs.survey import Survey, node_key
+from passlab.views.markup import as_key
 
 _MAX_DEPTH = 12
 _MAX_PERIOD = 12  # A layer may be several modules side by side, such as attention, norm and MLP.
@@ -70,7 +71,7 @@ class Hierarchy:
                 self.captions[members[0]] = ".".join(self._paths[members[0]][depth:])
                 children.append(members[0])
             else:
-                inner_key = f"{key}/{module}" + f"#{visit}" * bool(visit)
+                inner_key = f"{key}/{as_key(module)}" + f"#{visit}" * bool(visit)
                 children.append(self._group(inner_key, module, members, depth + 1))
         if len(children) == 1 and isinstance(only := children[0], Group):
             return Group(key, f"{name}.{only.name}".lstrip("."), only.children, nodes)

@@ -13,7 +13,7 @@ from passlab.views.graphs import svg
 from passlab.views.graphs.diagram import Box, Diagram, Frame
 from passlab.views.graphs.hierarchy import Group, Hierarchy, PathOf, key_of, nodes_of
 from passlab.views.graphs.layout import QUICK_SIZE, LayoutError
-from passlab.views.graphs.survey import TIMES, Survey, style_of, type_text
+from passlab.views.graphs.survey import TIMES, Survey, style_of, tensor_key, type_text
 from passlab.views.markup import plural, size
 
 OPEN_BOXES = 48  # Modules open by themselves while they show no more than this.
@@ -159,7 +159,7 @@ class Outline:
         if isinstance(unit, tuple):
             role, value = unit
             kind = type_text(survey.fact(value))
-            return Box(f"t:{value.name}", str(value.name), "", kind, "tensor", role)
+            return Box(tensor_key(value), str(value.name), "", kind, "tensor", role)
         if isinstance(unit, ir.Node):
             return survey.box(unit, self.hierarchy.captions.get(unit, ""))
         weights = {value for node in unit.nodes for value in survey.weights(node)}

@@ -19,7 +19,7 @@ from passlab.ops import Fact, Kind, lookup
 from passlab.ops.evaluation import subgraphs
 from passlab.rewrite.matching import COMMUTATIVE
 from passlab.views.graphs.diagram import Box
-from passlab.views.markup import shortened
+from passlab.views.markup import as_key, shortened
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 _STYLES = {
@@ -145,7 +145,11 @@ class Survey:
 
 
 def node_key(node: ir.Node) -> str:
-    return f"n:{node.name}"
+    return f"n:{as_key(node.name)}"
+
+
+def tensor_key(value: ir.Value) -> str:
+    return f"t:{as_key(value.name)}"
 
 
 def style_of(domain: str, op_type: str) -> str:

@@ -11,9 +11,9 @@ from markupsafe import Markup
 from passlab.core.errors import PasslabError
 from passlab.graph.model import Model
 from passlab.views.graphs.diagram import Box
-from passlab.views.graphs.hierarchy import Group, key_of
+from passlab.views.graphs.hierarchy import Group, key_of, nodes_of
 from passlab.views.graphs.outline import OPEN_BOXES, Outline
-from passlab.views.graphs.survey import Survey, node_key
+from passlab.views.graphs.survey import Survey, node_key, tensor_key
 from passlab.views.markup import button, join, muted, plural, size, tag
 from passlab.views.pages import details
 from passlab.views.pages.page import Page, Panes, Request, checked
@@ -31,7 +31,7 @@ class ModelPage(Page):
         self.subtitle = f"{plural(model.node_count, 'node')} · opset {model.opset}"
         self.subtitle += f" · {size(model.weight_bytes)} of weights"
         self._nodes = {node_key(node): node for node in self.survey.nodes}
-        self._tensors = {f"t:{v.name}": v for v in (*self.survey.outputs, *self.survey.inputs)}
+        self._tensors = {tensor_key(v): v for v in (*self.survey.outputs, *self.survey.inputs)}
         self._index = [[key, node.op_type] for key, node in self._nodes.items()]
         self.keys: list[str] = []
         self._start_over(plumbing=False)
@@ -54,10 +54,7 @@ class ModelPage(Page):
     @property
     def selection(self) -> Any:
         """The names of the selected nodes. A selected module stands for its nodes."""
-        groups = self.outline.hierarchy.groups
-        nodes = [self._nodes[key] for key in self.keys if key in self._nodes]
-        nodes += [node for key in self.keys if key in groups for node in groups[key].nodes]
-        return [node.name for node in nodes]
+        return [node.name for key in self.keys for node in self.nodes_at(key)]
 
     def select(self, selection: Any) -> None:
         names = (
@@ -67,6 +64,11 @@ class ModelPage(Page):
             raise PasslabError("The selection of a graph is a node's name, or a list of them.")
         by_name = self.survey.by_name
         self.show([by_name[checked("node", str(name), by_name)] for name in names])
+
+    def nodes_at(self, key: str) -> list[ir.Node]:
+        """The nodes that a box or frame stands for."""
+        item = self._nodes.get(key) or self.outline.hierarchy.groups.get(key)
+        return [] if item is None else nodes_of(item)
 
     def show(self, nodes: list[ir.Node]) -> None:
         """Selects nodes, and opens what hides them. The first gets the focus."""

@@ -16,7 +16,6 @@ from passlab.devices.program import Program
 from passlab.kernels.steps import Step
 from passlab.views import program_charts
 from passlab.views.graphs.diagram import Box
-from passlab.views.graphs.hierarchy import Group
 from passlab.views.graphs.survey import Survey
 from passlab.views.markup import button, duration, join, muted, plural, size, table, tag
 from passlab.views.pages.model import ModelPage
@@ -131,10 +130,7 @@ class ProgramPage(Page):
 
     def _row_of(self, key: str) -> int | None:
         """The first launch of the one step that a box stands for."""
-        graph = self._graph
-        group: Group | None = graph.outline.hierarchy.groups.get(key)
-        nodes = group.nodes if group else [graph.survey.by_name.get(key.removeprefix("n:"))]
-        steps = {graph.steps.get(node) for node in nodes if node}
+        steps = {self._graph.steps.get(node) for node in self._graph.nodes_at(key)}
         step = steps.pop() if len(steps) == 1 else None
         return self._steps.index(step) if step is not None and step.launches else None
 
