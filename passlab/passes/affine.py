@@ -87,6 +87,7 @@ def _rebuilt(found: dict[str, Any], factor: Array = None, shift: Array = None) -
     if bias is not None:
         require(np.abs(bias).max(initial=0) < dtypes.largest_finite(w.dtype), "the bias overflows")
     statistics = (found["center"], found["spread"]) if found["center"] else ()
+    bias = None if bias is None else bias.astype(w.dtype)
     result: Term = getattr(op, op_type)(x, w, bias, *statistics, **settings)
     return result
 
