@@ -116,6 +116,10 @@ class Editor:
             self._facts = Facts(self.ir, self.given_inputs)
         return self._facts
 
+    @facts.setter
+    def facts(self, facts: Facts) -> None:
+        self._facts = facts
+
     def refresh_facts(self) -> None:
         if self._facts is not None:
             self._facts.refresh(self.nodes)

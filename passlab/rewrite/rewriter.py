@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
@@ -43,6 +43,7 @@ class Rewriter(Editor):
         self.declined = ""
         self.focus: ir.Node | None = None  # Named in the error if the pass fails.
         self.unwanted: set[str] = set()  # Decomposed operators, which no rewrite may bring back.
+        self.only: Callable[[ir.Node], bool] | None = None  # In a replay: what `find` may give.
         self.positions = placement.Positions()
         self.made_from: dict[Any, Any] = {}  # For the driver: what a rule made a node of.
         self._editing = self._edit_was_declined = False
@@ -50,7 +51,8 @@ class Rewriter(Editor):
     def find(self, *op_types: str) -> Iterator[ir.Node]:
         """The nodes of these standard operators, or all nodes, skipping any removed meanwhile."""
         for node in self.nodes:
-            if (not op_types or is_op(node, *op_types)) and node.graph is not None:
+            is_wanted = (not op_types or is_op(node, *op_types)) and node.graph is not None
+            if is_wanted and (self.only is None or self.only(node)):
                 self.focus = node
                 yield node
 
@@ -62,6 +64,8 @@ class Rewriter(Editor):
         """Runs another pass under the same config. Returns whether it changed the graph."""
         from passlab.rewrite.passes import as_pass
 
+        if self.only is not None:  # A replay has records of its own for the inner passes.
+            return False
         for watch in self.execution.watches[-1:]:  # The other pass must see direct edits too.
             watch.catch_up()
         return self.execution.run(as_pass(item), self)
