@@ -4,13 +4,16 @@ BIN := $(VENV)/bin
 # On a machine with an NVIDIA GPU: make demo EXTRAS=lab,cuda13
 EXTRAS ?= lab
 
-.PHONY: demo lab test
+.PHONY: demo lab notebooks test
 
 demo: $(VENV)/.installed-$(EXTRAS)
 	$(BIN)/passlab compare dataset:tiny_encoder
 
 lab: $(VENV)/.installed-$(EXTRAS)
 	$(BIN)/jupyter lab notebooks/01-quickstart.ipynb
+
+notebooks: $(VENV)/.installed-lab,test
+	$(BIN)/python notebooks/execute.py
 
 test: $(VENV)/.installed-lab,test
 	$(BIN)/ruff check .

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from passlab.experiments.ablation import ablate as ablate
     from passlab.experiments.comparison import Comparison as Comparison
     from passlab.experiments.comparison import compare as compare
+    from passlab.experiments.fingerprints import graph_hash as graph_hash
     from passlab.experiments.searching import search as search
     from passlab.experiments.sweeping import sweep as sweep
     from passlab.graph.model import Model as Model
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from passlab.planner.costs import cost as cost
     from passlab.planner.stages import stages as stages
     from passlab.reports.reporting import report as report
+    from passlab.reports.rerunning import rerun as rerun
     from passlab.rewrite.config import PassConfig as PassConfig
     from passlab.rewrite.driver import RuleSet as RuleSet
     from passlab.rewrite.manager import Manager as Manager
@@ -71,6 +73,7 @@ _NAMES = {
     "devices.program": ["Program"],
     "experiments.ablation": ["ablate"],
     "experiments.comparison": ["Comparison", "compare"],
+    "experiments.fingerprints": ["graph_hash"],
     "experiments.searching": ["search"],
     "experiments.sweeping": ["sweep"],
     "graph.model": ["Model", "load", "save"],
@@ -81,6 +84,7 @@ _NAMES = {
     "planner.builder": ["Stage"],
     "planner.costs": ["cost"],
     "planner.stages": ["stages"],
+    "reports.rerunning": ["rerun"],
     "reports.reporting": ["report"],
     "rewrite.config": ["PassConfig"],
     "rewrite.driver": ["RuleSet"],

@@ -1,6 +1,9 @@
+import functools
+
 import pytest
 
-from passlab.devices.cuda import driver
+from passlab.devices.cuda import device as cuda_device
+from passlab.devices.cuda import driver, tuning
 
 try:
     from hypothesis import settings
@@ -12,7 +15,11 @@ else:
 
 
 @pytest.fixture(autouse=True)
-def quiet_environment(monkeypatch):
+def predictable_environment(monkeypatch, tmp_path_factory):
+    """No switches, no tuning results from other runs, and kernels that are ready when called."""
+    folder = functools.cache(lambda: tmp_path_factory.mktemp("tuning"))
+    monkeypatch.setattr(tuning, "cache_folder", lambda _: folder())
+    monkeypatch.setattr(cuda_device, "COMPILE_IN_BACKGROUND", False)
     for name in ("PROFILE", "DUMP_SVG", "DUMP_ONNX", "DUMP_DIR"):
         monkeypatch.delenv(f"PASSLAB_{name}", raising=False)
 

@@ -64,13 +64,17 @@ def assert_runs(model, inputs, device, tolerance=1e-4, **options):
     program, want = passlab.compile(model, device=device, **options), oracle(model, inputs)
     assert_close(program(inputs), want, tolerance)
     assert_close(program(inputs), want, tolerance)
+    # The safety net must not hide a wrong library call from the tests.
+    notes = [note for plan in program.plans for s in plan.steps for note in s.passed_over.values()]
+    assert not any("differs" in note for note in notes), notes
     return program
 
 
 def assert_no_fallback(program):
     """Every product and convolution went to its library, and all else to a generated kernel."""
     steps = program.steps
-    assert set(steps.implementation) <= {"cublaslt", "cudnn", "generated"}, steps.to_string()
+    tuned = {"cublaslt", "cudnn", "cudnn-attention", "fused-attention", "generated"}
+    assert set(steps.implementation) <= tuned, steps.to_string()
     assert not steps.note.any(), steps[steps.note != ""].to_string()
 
 

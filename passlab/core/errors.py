@@ -7,6 +7,8 @@ import importlib
 from collections.abc import Iterable
 from typing import Any
 
+from passlab.core import hooks
+
 
 class PasslabError(Exception):
     """Base of every error that passlab raises."""
@@ -32,7 +34,7 @@ class PassError(PasslabError):
         self.pass_name = pass_name
 
 
-class VerificationError(PassError):
+class VerificationError(PassError, hooks.Displayable):
     """A pass made the model wrong. `pass_name` names it.
 
     Where they are known, `rewrite` is the single rewrite at fault, `verdict` is the comparison
@@ -43,6 +45,10 @@ class VerificationError(PassError):
     verdict: Any = None
     model: Any = None
     inputs: Any = None
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython calls this for an uncaught error, which lets it draw the guilty rewrite."""
+        return hooks.call("traceback", self)
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:

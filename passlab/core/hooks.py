@@ -12,6 +12,8 @@ HOOKS = {
     "display": "passlab.views.display:mime_bundle",
     "plot": "passlab.views.charts:plot",
     "save_rewrites": "passlab.passes.replaying:save_rewrites",
+    "show": "passlab.views.display:show",
+    "traceback": "passlab.views.display:traceback_with_picture",
     "svg": "passlab.views.drawing:model_svg",
 }
 
@@ -23,6 +25,9 @@ def call(hook: str, *args: Any, **kwargs: Any) -> Any:
 
 class Displayable:
     """Draws itself when it is the last line of a notebook cell."""
+
+    def _ipython_display_(self) -> None:
+        call("show", self)
 
     def _repr_mimebundle_(self, **_: Any) -> Any:
         return call("display", self)

@@ -57,13 +57,16 @@ def compile(
     force: Mapping[str, str] | None = None,
     stages: Pass | None = None,
     dry_run: bool = False,
+    stop_after: str | None = None,
+    autotune: bool = True,
 ) -> Program:
     """Builds a program for a model.
 
     `optimize` is "none" for a kernel per node as written, "kernels" to add the planner's stages,
     or "full" to run the default pipeline first. It is "full" by default, but "kernels" for a Run.
     `force` maps node names or operators to implementations. `stages` takes the place of
-    `passlab.stages()`. `dry_run` makes the CUDA plan without a GPU.
+    `passlab.stages()`. `stop_after` leaves out the stages after one. `dry_run` makes the CUDA
+    plan without a GPU. Without `autotune`, each library's first choice is checked but not timed.
     """
     level = optimize or ("kernels" if isinstance(model, Run) else "full")
     check_choice("device", device, ("auto", *IMPLEMENTATIONS))
@@ -71,23 +74,25 @@ def compile(
     check_choice("optimize level", level, LEVELS)
     planned_only = dry_run and device != "cpu"
     runner = None if planned_only else open_device(device)
-    target = Target(runner.kind if runner else "cuda", precision, dict(force or {}))
+    target = Target(runner.kind if runner else "cuda", precision, dict(force or {}), autotune)
     source = load(model)
     if shapes or outputs is not None:
         source = pipelines.SetInterface(shapes, outputs).run(source).model
     _check_forced(target, source)
     default = planner.plain_stages if level == "none" else planner.stages
     chosen = as_pass(stages).snapshot() if stages else default()
+    chosen = planner.up_to(chosen, stop_after) if stop_after else chosen
 
-    def build(overridden: frozenset[str]) -> Specializer:
+    def build(overridden: frozenset[str], last: str | None) -> Specializer:
         graph = _with_defaults_frozen(source, overridden)
         if level == "full":
             graph = pipelines.default().run(graph).model
-        segment = planner.prepare(graph.ir, chosen, target)
+        used = planner.up_to(chosen, last) if last else chosen
+        segment = planner.prepare(graph.ir, used, target)
         _check_operators(segment.model)
-        return Specializer(segment, chosen, target)
+        return Specializer(segment, used, target)
 
-    program = Program(source, build, target, runner, level)
+    program = Program(source, build, target, runner, level, planner.stage_names(chosen))
     if all(fact.is_static for fact in source.inputs.values()):
         program.plans  # noqa: B018  Planning now reports a model that cannot run now.
     return program

@@ -12,7 +12,9 @@ import numpy as np
 
 from passlab.core.errors import DeviceError, InputError, PasslabError
 from passlab.kernels.memory import Buffer
+from passlab.kernels.registry import scratch_bytes
 from passlab.ops.facts import Array
+from passlab.ops.namespace import NUMPY
 from passlab.planner.plan import Plan
 
 Arrays = dict[str, Array]
@@ -55,6 +57,7 @@ class Stored:
 class Device:
     kind: str
     name: str
+    xp: Any = NUMPY
     copies_weights = False
 
     def __init__(self) -> None:
@@ -71,7 +74,9 @@ class Device:
     def check_fits(self, plan: Plan) -> None:
         """Refuses a plan before any of its memory is allocated."""
         weights = sum(b.nbytes for key, b in plan.weights().items() if key not in self._weights)
-        arena = plan.memory.arena_bytes
+        arena = plan.memory.arena_bytes + max(
+            (scratch_bytes(s.launches) for s in plan.steps), default=0
+        )
         weights = weights if self.copies_weights else 0
         if arena + weights > _ALWAYS_FITS_BYTES and arena + weights > (free := self.free_bytes()):
             raise DeviceError(

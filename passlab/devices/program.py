@@ -2,27 +2,46 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from passlab.core import hooks
 from passlab.core.errors import DeviceError, InputError, unknown_name
-from passlab.core.frames import DataFrame, frame
-from passlab.devices.device import Arrays, Device
+from passlab.core.files import PathLike
+from passlab.core.frames import DataFrame
+from passlab.devices import tables
+from passlab.devices.device import Arrays, Device, Executable
 from passlab.devices.specializing import Specializer
 from passlab.graph.interface import bind_sizes, example_shapes
 from passlab.graph.model import Model
-from passlab.graph.provenance import history
 from passlab.graph.shapes import declared
 from passlab.kernels.generation import KernelLaunch
-from passlab.kernels.steps import Step
 from passlab.ops import Fact
+from passlab.planner.floors import PEAKS, Peaks
 from passlab.planner.plan import Memory, Plan, Target
 
-_COLUMNS = "implementation operators kernel output layout nodes bytes flops note"
+# Builds the graph for the initializers that a call overrides, and up to a stage if one is named.
+Build = Callable[[frozenset[str], str | None], Specializer]
+
+
+class _Shortcut(NamedTuple):
+    """The latest call, if one plan made all its results. One like it needs no checks."""
+
+    signature: list[Any]
+    executable: Executable
+    on_device: bool
+
+
+def _signature(inputs: Mapping[str, Any]) -> list[Any]:
+    try:
+        return [(name, type(x), x.dtype, x.shape) for name, x in inputs.items()]
+    except AttributeError:
+        return []
 
 
 class Program(hooks.Displayable):
@@ -35,20 +54,23 @@ class Program(hooks.Displayable):
     def __init__(
         self,
         model: Model,
-        build: Callable[[frozenset[str]], Specializer],
+        build: Build,
         target: Target,
         device: Device | None,
         optimize: str,
+        stages: list[str],
     ) -> None:
         self.model, self.optimize, self.precision = model, optimize, target.precision
-        self.device = target.device
+        self.device, self.stages = target.device, stages
         self.device_name = device.name if device else "CUDA (dry run)"
         self._device, self._build = device, build
         self._declared = {str(value.name): declared(value) for value in model.ir.graph.inputs}
         self._required, self._outputs = set(model.inputs), list(model.outputs)
         # Initializers that a call does not override are constants, so each choice has a graph.
-        self._latest = build(frozenset())
+        self._latest = build(frozenset(), None)
         self._graphs: dict[frozenset[str], Specializer] = {frozenset(): self._latest}
+        self._shapes = example_shapes(model.inputs)
+        self._shortcut: _Shortcut | None = None
         self._lock = threading.RLock()
 
     @property
@@ -59,28 +81,43 @@ class Program(hooks.Displayable):
 
     def __call__(self, inputs: Mapping[str, Any]) -> Arrays:
         """Results are new arrays. They are on the GPU if any input is."""
+        with self._lock:
+            shortcut = self._shortcut
+            if shortcut is None or shortcut.signature != _signature(inputs):
+                return self._call(inputs)
+            results = shortcut.executable.run(inputs, shortcut.on_device)
+        return {name: results[name] for name in self._outputs}
+
+    def _call(self, inputs: Mapping[str, Any]) -> Arrays:
         device = self._runner
         arrays = self._checked(inputs, device)
         on_device = any(map(device.is_on_device, arrays.values()))
         overridden = frozenset(arrays.keys() - self._required)
-        with self._lock:
-            if overridden not in self._graphs:
-                self._graphs[overridden] = self._build(overridden)
-            self._latest = self._graphs[overridden]
-            values = self._latest.run(device, arrays, on_device)
-            own = {name for plan in self.plans for name in plan.outputs}
+        if overridden not in self._graphs:
+            self._graphs[overridden] = self._build(overridden, None)
+        self._latest, self._shortcut = self._graphs[overridden], None
+        values = self._latest.run(device, arrays, on_device)
+        self._shapes = {name: arrays[name].shape for name in self._shapes}
+        own = {name for plan in self.plans for name in plan.outputs}
         results = {name: values[name] for name in self._outputs}
         for name, result in results.items():
             if name not in own and hasattr(result, "dtype"):  # An input or a constant, perhaps.
                 movable = on_device and result.dtype.kind != "O"
                 results[name] = (device.to_device(result) if movable else result).copy()
+        executable, signature = self._only_executable(), _signature(inputs)
+        is_direct = all(arrays[name] is inputs[name] for name in inputs) and own >= results.keys()
+        if executable and signature and is_direct:
+            self._shortcut = _Shortcut(signature, executable, on_device)
         return results
+
+    def _only_executable(self) -> Executable | None:
+        """What ran the latest call, if that was one plan which does not depend on the data."""
+        return self._latest.latest()[0].executable if self._latest.is_whole else None
 
     def _checked(self, inputs: Mapping[str, Any], device: Device) -> Arrays:
         if not isinstance(inputs, Mapping):
-            raise InputError(
-                f"Give a dict of arrays for {', '.join(map(repr, self.model.inputs))}."
-            )
+            names = ", ".join(map(repr, self.model.inputs))
+            raise InputError(f"Give a dict of arrays for {names}.")
         arrays, shapes = {}, {}
         for name, given in inputs.items():
             if name not in self._declared:
@@ -89,8 +126,14 @@ class Program(hooks.Displayable):
             if wanted.container is not None:
                 arrays[name] = given
                 continue
-            array = device.accept(given)
-            if array.dtype.kind == "U" or (wanted.dtype and not hasattr(given, "dtype")):
+            try:
+                array = device.accept(given)
+            except (ValueError, TypeError, BufferError, RuntimeError) as error:
+                raise InputError(
+                    f"Input {name!r} is no array for {device.name}: {error}"
+                ) from error
+            is_untyped = array.dtype.kind == "U" or not hasattr(given, "dtype")
+            if wanted.dtype is not None and is_untyped:
                 array = _from_python(array, wanted)
             if wanted.dtype is not None and array.dtype != wanted.dtype:
                 raise InputError(
@@ -102,47 +145,72 @@ class Program(hooks.Displayable):
         bind_sizes(self._declared, shapes)
         return arrays
 
+    def _executables(self) -> list[Executable]:
+        return [each.executable for each in self._latest.latest() if each.executable]
+
+    def wait(self) -> None:
+        """Waits for the kernels of the latest shapes, which may be compiling in the background."""
+        with self._lock:
+            for executable in self._executables():
+                executable.finish_building()
+
+    def close(self) -> None:
+        """Cancels whatever is still compiling in the background."""
+        with self._lock:
+            for graph in self._graphs.values():
+                graph.close()
+
     def stopwatch(self, inputs: Mapping[str, Any]) -> Callable[[int], float]:
         """Returns a function that runs the program `n` times, and gives milliseconds per run.
 
         The inputs stay on the device, and a GPU is timed with CUDA events. Where shapes depend on
         data, the host's part between segments is included.
         """
-        device = self._runner
-        self(inputs)
-        chosen = self._latest.latest()[0]
-        is_whole = chosen.rest is None and not chosen.plan.eager
+        with self._lock:
+            self(inputs)
+            self.wait()
+            self(inputs)
+            executable = self._only_executable()
 
         def measure(count: int) -> float:
             def work() -> None:
                 for _ in range(count):
-                    chosen.executable.replay() if is_whole and chosen.executable else self(inputs)
+                    executable.replay() if executable else self(inputs)
 
             with self._lock:
-                return device.milliseconds(work) / count
+                return self._runner.milliseconds(work) / count
 
         return measure
+
+    def _plans_of(self, graph: Specializer) -> list[Plan]:
+        if not graph.latest():
+            inputs = self.model.inputs
+            facts = {name: Fact(inputs[name].dtype, shape) for name, shape in self._shapes.items()}
+            plan = graph.specialize if self._device else graph.rehearse
+            plan({**dict.fromkeys(inputs), **facts})
+        return [each.plan for each in graph.latest()]
 
     @property
     def plans(self) -> list[Plan]:
         """The plan, followed by more where shapes depend on data."""
         with self._lock:
-            if not self._latest.latest():
-                inputs = self.model.inputs
-                shapes = example_shapes(inputs)
-                facts = {n: Fact(inputs[n].dtype, shape) for n, shape in shapes.items()}
-                self._latest.specialize({**dict.fromkeys(inputs), **facts})
-            return [each.plan for each in self._latest.latest()]
+            return self._plans_of(self._latest)
 
     @property
     def steps(self) -> DataFrame:
         """A row for each launch, library calls included."""
-        rows: list[tuple[Any, ...]] = []
-        for plan in self.plans:
-            rows += [_row(step, launch) for step in plan.steps for launch in step.launches]
-            note = "its shapes depend on the data"
-            rows += [("host", n.op_type, "", "", "", history(n)[0], 0, 0, note) for n in plan.eager]
-        return frame(rows, _COLUMNS.split())
+        return tables.steps_table(self.plans)
+
+    def steps_after(self, stage: str) -> DataFrame:
+        """`steps` as it would be if the build stopped after one of `stages`."""
+        return tables.steps_table(self._plans_of(self._build(frozenset(), stage)))
+
+    def dump(self, folder: PathLike) -> None:
+        """Writes a folder for each stage, with the graph, nodes and steps after it."""
+        for number, stage in enumerate(self.stages, 1):
+            plans = self._plans_of(self._build(frozenset(), stage))
+            name = f"{number:02}-{re.sub('[^A-Za-z0-9_]+', '_', stage)}"
+            tables.dump(Path(folder).expanduser() / name, self.model, plans, plans[0].graph)
 
     @property
     def kernels(self) -> dict[str, str]:
@@ -153,6 +221,35 @@ class Program(hooks.Displayable):
     @property
     def memory(self) -> Memory:
         return Memory(*map(sum, zip(*(plan.memory for plan in self.plans), strict=True)))
+
+    def profile(
+        self, inputs: Mapping[str, Any] | None = None, *, peaks: Peaks | None = None
+    ) -> DataFrame:
+        """`steps`, with `floor_us`: an estimate of the least time that bytes and FLOPs allow.
+
+        Given inputs, it also has `time_us`, which is measured for each step alone.
+        """
+        peaks = peaks or PEAKS[self.device]
+        with self._lock:
+            if inputs is not None:
+                self(inputs)
+                self.wait()
+            plans, table = self.plans, self.steps
+            floors = [[peaks.floor_us(step, self.precision) for step in p.steps] for p in plans]
+            table["floor_us"] = tables.for_each_launch(plans, floors)
+            if inputs is not None:
+                times = [executable.step_microseconds() for executable in self._executables()]
+                table["time_us"] = tables.for_each_launch(plans, times)
+        table.attrs.update(
+            floor_us=f"an estimate for {peaks.name}, not a measurement",
+            bytes_per_us=peaks.bytes_per_us,
+            flops_per_us=peaks.matrix_flops_per_us(self.precision),
+        )
+        return table
+
+    def plot(self, kind: str = "time", **options: Any) -> Any:
+        """A matplotlib figure: "time", "memory", "streams" or "roofline". `inputs=` measures."""
+        return hooks.call("plot", self, kind, **options)
 
     def __repr__(self) -> str:
         return (
@@ -165,18 +262,3 @@ def _from_python(array: Any, wanted: Fact) -> Any:
     """Lists and numbers have no type of their own, and take the model's unless that loses data."""
     fits = wanted.dtype.kind == "O" or np.can_cast(array.dtype, wanted.dtype, "same_kind")
     return array.astype(wanted.dtype) if fits else array
-
-
-def _row(step: Step, launch: Any) -> tuple[Any, ...]:
-    out = next(iter(step.outputs.values()))
-    return (
-        step.implementation,
-        " + ".join(step.op_types),
-        getattr(launch, "name", ""),
-        repr(Fact(out.dtype, out.shape)),
-        "plain" if out.is_dense() else f"axes {list(out.order)}",
-        tuple(dict.fromkeys(n for each in step.operations for n in history(each.node)[0])),
-        sum(view.touched_bytes for view in step.views),
-        step.flops if launch is step.launches[0] else 0,
-        "; ".join(f"not {name}: {reason}" for name, reason in step.passed_over.items()),
-    )

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,6 +25,7 @@ from passlab.graph.structure import all_nodes, sort_and_check
 from passlab.graph.weights import Weight, convert_tensors
 
 TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
+MAX_DENSIFIED_BYTES = 1 << 30
 
 # What people most often have in place of a model, by its first bytes.
 _LOOKALIKES = {
@@ -47,7 +49,14 @@ def _explaining(source: object) -> Iterator[None]:
         raise ModelError(f"Cannot load {source}: {error.strerror}{about}.") from error
     except DecodeError as error:
         raise ModelError(f"Cannot load {source}: it is damaged, or not an ONNX model.") from error
-    except (ModelError, wire.WireError, ValueError, ir.serde.SerdeError) as error:
+    except (
+        ModelError,
+        wire.WireError,
+        ValueError,
+        IndexError,
+        TypeError,
+        ir.serde.SerdeError,
+    ) as error:
         cause: BaseException = error
         while isinstance(cause, ir.serde.SerdeError) and cause.__cause__:
             cause = cause.__cause__
@@ -146,7 +155,7 @@ def _from_proto(proto: onnx.ModelProto, stream: BinaryIO | None, path: Path | No
     if not proto.opset_import:
         raise ModelError("it names no opset, so it is cut short or older than ONNX 1.0")
     if proto.graph.sparse_initializer:
-        raise ModelError("it has sparse initializers, which passlab does not read")
+        proto = _with_dense_initializers(proto)
     model = ir.serde.deserialize_model(proto)
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
@@ -162,6 +171,24 @@ def _from_proto(proto: onnx.ModelProto, stream: BinaryIO | None, path: Path | No
 
     convert_tensors(model, read)
     return model
+
+
+def _with_dense_initializers(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """onnx-ir has no sparse tensors."""
+    dense = onnx.ModelProto()
+    dense.CopyFrom(proto)
+    dense.graph.ClearField("sparse_initializer")
+    room = MAX_DENSIFIED_BYTES
+    for sparse in proto.graph.sparse_initializer:
+        name, shape = sparse.values.name, tuple(sparse.dims)
+        values, places = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+        room -= (size := math.prod(shape) * values.itemsize)
+        if room < 0:
+            raise ModelError(f"the sparse tensor {name!r} would take {size:,} bytes when dense")
+        array = np.zeros(shape, values.dtype)
+        array.flat[np.ravel_multi_index(places.T, shape) if places.ndim == 2 else places] = values
+        dense.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    return dense
 
 
 def _inline_array(tensor: Any) -> Any:
@@ -193,7 +220,7 @@ def _read_array(stream: BinaryIO, tensor: ir.ExternalTensor) -> Any:
     offset, size = tensor.offset or 0, tensor.nbytes
     available = max(stream.seek(0, os.SEEK_END) - offset, 0)
     available = min(available, tensor.length or available)
-    if size < 0 or available < size:
+    if size < 0 or available < size or (tensor.location == _IN_MODEL_FILE and available > size):
         raise ModelError(f"tensor {tensor.name!r} needs {size:,} bytes but has {available:,}")
     payload = np.empty(size, np.uint8)
     stream.seek(offset)

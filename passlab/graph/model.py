@@ -9,10 +9,10 @@ from typing import Any
 import onnx
 import onnx_ir
 
+from passlab.core import hooks
 from passlab.core.errors import PasslabError
 from passlab.core.files import PathLike
 from passlab.core.frames import DataFrame, frame
-from passlab.core.hooks import Displayable
 from passlab.graph import loading, provenance, saving
 from passlab.graph.shapes import Facts, declared
 from passlab.graph.structure import all_graphs, all_nodes
@@ -21,7 +21,7 @@ from passlab.ops import Fact
 ModelLike = Any  # Whatever `load` takes.
 
 
-class Model(Displayable):
+class Model(hooks.Displayable):
     """An ONNX model. passlab never changes one: every pass works on a copy that shares weights."""
 
     def __init__(self, ir: onnx_ir.Model, name: str | None = None) -> None:
@@ -72,7 +72,13 @@ class Model(Displayable):
         columns = "name op_type domain inputs outputs type module sources passes"
         return frame(rows, columns.split())
 
+    def plot(self) -> Any:
+        """A matplotlib figure of how often each operator occurs."""
+        return hooks.call("plot", self)
+
     def to_onnx(self) -> onnx.ModelProto:
+        if self.weight_bytes > saving.MAX_FILE_BYTES:
+            raise PasslabError(f"{self.name!r} is over 2 GB, too much for a ModelProto. Save it.")
         return saving.to_proto(self.ir)
 
     def save(self, path: PathLike, *, external_data: bool | None = None) -> None:

@@ -123,8 +123,9 @@ def save(model: ir.Model, path: Path, external_data: bool | None) -> None:
     _write(fresh, data)
     try:
         _write(path, graph)
-    except PasslabError:
-        fresh.unlink()
+    except BaseException:
+        if not _mentions(path, fresh.name):
+            fresh.unlink()
         raise
     if obsolete:
         stale.unlink(missing_ok=True)

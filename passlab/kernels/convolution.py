@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from passlab.kernels.gemm import LIBRARY_TYPES
 from passlab.kernels.generation import KernelLaunch, generate
-from passlab.kernels.memory import View, channels_last, dense_strides
+from passlab.kernels.memory import View, channels_last, dense_strides, plain_order
 from passlab.kernels.steps import Step, Unsupported
 from passlab.kernels.tracing import Traced, Tracer
 from passlab.ops import dtypes
@@ -18,7 +18,7 @@ from passlab.ops.products import finish
 
 @dataclass(frozen=True)
 class ConvLaunch:
-    """out = activation(conv(x, w) + residual + bias), with every tensor channels-last."""
+    """out = activation(conv(x, w) + residual + bias), with every tensor in one layout."""
 
     x: View
     w: View
@@ -29,12 +29,13 @@ class ConvLaunch:
     activation: str = ""
 
 
-def _as_image(view: View) -> View:
+def _as_image(view: View, is_channels_last: bool) -> View:
     """cuDNN wants two or three spatial axes, and telling strides even on axes of size 1."""
-    if not view.is_dense(channels_last(len(view.shape))):
-        raise Unsupported("an operand is not channels-last")
+    order = channels_last if is_channels_last else plain_order
+    if not view.is_dense(order(len(view.shape))):
+        raise Unsupported("the operands are not all channels-last or all channels-first")
     shape = view.shape if len(view.shape) > 3 else (*view.shape[:2], 1, view.shape[2])
-    return view.with_layout(shape, dense_strides(shape, channels_last(len(shape))))
+    return view.with_layout(shape, dense_strides(shape, order(len(shape))))
 
 
 def cudnn_graphs(step: Step) -> list[ConvLaunch]:
@@ -46,10 +47,9 @@ def cudnn_graphs(step: Step) -> list[ConvLaunch]:
     sweeps = operator.sweeps(x.shape, w.shape[2:])
     if len(sweeps) == 1:
         sweeps.insert(0, Sweep(1, 1, 1, 0, 0, 1))
-    if bias is not None:
-        bias = _as_image(bias.reshape(along(1, len(x.shape))))
-    x, w, out = _as_image(x), _as_image(w), _as_image(out)
-    residual = residual and _as_image(residual)
+    last = all(view.is_dense(channels_last(len(x.shape))) for view in (x, w, out))
+    bias = bias and bias.reshape(along(1, len(x.shape)))
+    x, w, out, bias, residual = (v and _as_image(v, last) for v in (x, w, out, bias, residual))
     return [ConvLaunch(x, w, out, tuple(sweeps), bias, residual, operator.activation)]
 
 

@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from passlab.core import dims
 from passlab.kernels.memory import View
 from passlab.kernels.steps import Step, Unsupported
@@ -32,13 +34,13 @@ class GemmLaunch:
 
     a: Matrices
     b: Matrices
+    residual: Matrices
     out: Matrices
     batch: int
-    alpha: float = 1.0
-    beta: float = 1.0
-    bias: View | None = None
-    residual: View | None = None
-    activation: str = ""
+    alpha: float
+    beta: float
+    bias: View | None
+    activation: str
 
 
 def _matrices(view: View, batch: int) -> Matrices | None:
@@ -73,27 +75,50 @@ def batch_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     return dims.broadcast_shapes(a[:-2], b[:-2])  # type: ignore[return-value]
 
 
+def is_product(operator: Operator | None) -> bool:
+    return isinstance(operator, MatMul | Gemm) or getattr(operator, "name", "") == "MatMulInteger"
+
+
+def _check_integers(step: Step, left: Matrices, right: Matrices) -> None:
+    if len(step.inputs) != 2 or {left.view.dtype, right.view.dtype} != {np.dtype(np.int8)}:
+        raise Unsupported("it takes only int8 operands without zero points")
+    multiples = left.leading, right.leading, left.view.offset, right.view.offset, right.columns
+    if left.transposed or not right.transposed or any(number % 4 for number in multiples):
+        raise Unsupported("its int8 kernels need sizes that are multiples of 4")
+
+
 def cublaslt_calls(step: Step) -> list[GemmLaunch]:
-    operator = step.sole_operator(MatMul | Gemm)
+    operator = step.sole_operator(Operator)
+    if not is_product(operator):
+        raise Unsupported
     (out,) = step.outputs.values()
-    if out.dtype not in LIBRARY_TYPES:
-        raise Unsupported(f"it has no kernels for {out.dtype}")
     a, b, bias, residual = step.operand_views(4)
     if not a.size:
         raise Unsupported("an operand is empty")
     left, right, batch = arrange(operator, a, b)
     if left is None or right is None:
         raise Unsupported("the operands are not evenly spaced matrices")
-    rows, columns, beta = left.rows, right.columns, getattr(operator, "beta", 1.0)
+    if not isinstance(operator, MatMul | Gemm):
+        _check_integers(step, left, right)
+    elif out.dtype not in LIBRARY_TYPES:
+        raise Unsupported(f"it has no kernels for {out.dtype}")
+    shape, beta = (batch, left.rows, right.columns), getattr(operator, "beta", 1.0)
     if isinstance(operator, Gemm) and bias is not None:
         if beta == 0:
             bias = None
         elif bias.shape == out.shape:
             bias, residual = None, bias
-    if bias is not None and (beta != 1 or not bias.size == columns == (1, *bias.shape)[-1]):
+    if bias is not None and (beta != 1 or not bias.size == shape[2] == (1, *bias.shape)[-1]):
         raise Unsupported("the bias is not a plain row")
-    if not all(view.is_dense() for view in (out, bias, residual) if view is not None):
-        raise Unsupported("the result, bias or residual is not contiguous")
-    result = Matrices(out, rows, columns, False, columns, rows * columns if batch > 1 else 0)
+    result, addend = (_rows(view, shape) for view in (out, residual or out))
     alpha, activation = getattr(operator, "alpha", 1.0), getattr(operator, "activation", "")
-    return [GemmLaunch(left, right, result, batch, alpha, beta, bias, residual, activation)]
+    beta = beta if residual else 0
+    return [GemmLaunch(left, right, addend, result, batch, alpha, beta, bias, activation)]
+
+
+def _rows(view: View, shape: tuple[int, int, int]) -> Matrices:
+    reshaped = view.reshape(shape)
+    matrices = reshaped and _matrices(reshaped, shape[0])
+    if not matrices or matrices.transposed:
+        raise Unsupported("the result or the residual is not in rows")
+    return matrices

@@ -24,6 +24,7 @@ Order = tuple[int, ...]
 class Role(enum.Enum):
     ARENA = "a slot in the plan's one allocation"
     WEIGHT = "constant, and shared by the plans for all shapes"
+    SCRATCH = "lives only during its step, at its offset in that step's workspace"
     FAULTS = "a flag for each step, which its kernel sets on an index that is out of range"
 
 
@@ -152,3 +153,12 @@ class View:
 
 
 _NOWHERE = np.zeros(1, np.uint8)
+
+
+def array_in(memory: Array, start: int, view: View) -> Array:
+    """A view as an array, given the bytes that hold its buffer from `start` on."""
+    if not view.size:
+        return np.empty(view.shape, view.dtype)
+    size = view.dtype.itemsize
+    strides = [stride * size for stride in view.strides]
+    return np.ndarray(view.shape, view.dtype, memory, start + view.offset * size, strides)

@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from passlab.core.errors import DeviceError
-from passlab.kernels import convolution, gemm, generation
+from passlab.kernels import attention, convolution, gemm, generation
+from passlab.kernels.memory import Role
 from passlab.kernels.steps import Step, Unsupported
 from passlab.ops import dtypes
 
 LIBRARY, GENERATED, ARRAY_CODE, HOST = 300, 200, 100, 0
+
+_UNCHECKED_INDEXING = {"GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,12 @@ class Implementation(NamedTuple):
     launches: Callable[[Step], Sequence[Any]]
 
 
+def scratch_bytes(launches: Sequence[Any]) -> int:
+    """The memory through which the kernels of one step hand results on to each other."""
+    buffers = (view.buffer for launch in launches for view in getattr(launch, "arguments", ()))
+    return max((b.offset + b.nbytes for b in buffers if b.role is Role.SCRATCH), default=0)
+
+
 def array_code(step: Step) -> list[ArrayLaunch]:
     for operation in step.operations:
         if operation.operator is None:
@@ -44,6 +53,8 @@ def cupy_code(step: Step) -> list[ArrayLaunch]:
     for view in step.views:
         if view.dtype not in dtypes.ORDINARY - {dtypes.BFLOAT16}:
             raise Unsupported(f"it does not handle {view.dtype}")
+    if unchecked := _UNCHECKED_INDEXING.intersection(step.op_types):
+        raise Unsupported(f"it would not notice a bad index in {min(unchecked)}")
     return array_code(step)
 
 
@@ -56,6 +67,8 @@ IMPLEMENTATIONS: dict[str, list[Implementation]] = {
         Implementation("cublaslt", LIBRARY, gemm.cublaslt_calls),
         Implementation("cudnn", LIBRARY, convolution.cudnn_graphs),
         Implementation("cudnn+generated", LIBRARY - 10, convolution.cudnn_then_epilogue),
+        Implementation("cudnn-attention", LIBRARY, attention.cudnn_attention),
+        Implementation("fused-attention", LIBRARY - 50, attention.own_attention),
         Implementation("generated", GENERATED, generation.kernels_for),
         Implementation("array", ARRAY_CODE, cupy_code),
         Implementation("host", HOST, _on_host),

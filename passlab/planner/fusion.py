@@ -112,6 +112,8 @@ def fuse_kernels(plan: Plan, graph: Builder) -> None:
         node, operator = operation.node, operation.operator
         if operator is None or operator.kind not in _FUSABLE or len(node.outputs) > 1:
             continue
+        if node in plan.concatenated:
+            continue
         value = node.outputs[0]
         readers = {reader: members[reader] for reader in value.consumers() if reader in members}
         member = None

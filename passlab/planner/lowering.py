@@ -1,117 +1,85 @@
-"""Turns the stages' decisions into steps, giving every tensor a view and adding needed copies."""
+"""Turns the stages' decisions into steps."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import Any
 
 import onnx_ir as ir
 
 from passlab.graph.structure import use_count
-from passlab.kernels import gemm
-from passlab.kernels.memory import Order, View, channels_last, plain_order
-from passlab.kernels.steps import Operation, Step
+from passlab.kernels.memory import Order, View, plain_order
+from passlab.kernels.steps import Operation
 from passlab.ops import Kind, dtypes
-from passlab.ops.convolution import Conv
 from passlab.ops.dtypes import DType
 from passlab.ops.namespace import NUMPY
-from passlab.ops.products import Gemm, MatMul
+from passlab.planner import operands
 from passlab.planner.builder import Builder, Stage
-from passlab.planner.layouts import required_order
+from passlab.planner.operands import Views
 from passlab.planner.plan import Plan
+from passlab.planner.tensors import Tensors
 
 
 class _Lowering:
     def __init__(self, plan: Plan, graph: Builder) -> None:
         self.plan, self.facts = plan, graph.facts
+        self.tensors = Tensors(plan, graph.facts)
         self.results = set(plan.results)
-        self.views: dict[ir.Value, View] = {}
-        self.copies: dict[Any, View] = {}
 
-    def stored(self, value: ir.Value) -> DType:
-        return self.plan.target.stored(self.facts[value].dtype)
+    def lower(self, operations: list[Operation]) -> None:
+        last = operations[-1]
+        if last.node in self.plan.concatenated:
+            self._finish_concat(last.node)
+        elif len(operations) > 1 or not self._alias(last):
+            self._add_step(operations)
 
-    def view(self, value: ir.Value) -> View:
-        if value not in self.views:
-            fact, name = self.facts[value], str(value.name)
-            if fact.constant is not None:
-                # Short vectors, such as a norm's scale, cost nothing to keep at full precision.
-                dtype = self.stored(value) if fact.rank > 1 else fact.dtype
-                self.views[value] = View.of_constant(name, fact.constant, dtype)
-            else:
-                view = View.new(name, fact.dtype, fact.shape, plain_order(fact.rank))
-                self.views[value] = self.plan.inputs[name] = view
-        return self.views[value]
-
-    def converted(self, value: ir.Value, dtype: DType, order: Order, shape: Any = None) -> View:
-        """A dense view of a value: its own, a weight stored that way, or else a copy."""
-        view, fact = self.view(value), self.facts[value]
-        shape = shape or view.shape
-        if (view.dtype, view.shape) == (dtype, shape) and view.is_dense(order):
-            return view
-        key = value, dtype, order, shape
-        if key not in self.copies:
-            if fact.constant is not None:
-                spread = NUMPY.broadcast_to(fact.constant, shape)
-                self.copies[key] = View.of_constant(str(value.name), spread, dtype, order)
-            else:
-                self.copies[key] = View.new(str(value.name), dtype, shape, order)
-                self.add_step([], {value: view}, {value: self.copies[key]})
-        return self.copies[key]
-
-    def add_step(self, operations: Any, inputs: Any, outputs: Any, literals: Any = ()) -> None:
-        if any(view.size for view in outputs.values()):
-            step = Step(operations, inputs, outputs, self.facts, self.plan.opsets, dict(literals))
-            self.plan.steps.append(step)
-
-    def alias(self, operation: Operation) -> bool:
+    def _alias(self, operation: Operation) -> bool:
         """Derives the results' views from the operand's, if strides can express them."""
         node, operator = operation.node, operation.operator
-        if operator is None or (
-            operator.kind is not Kind.RESHAPE and node not in self.plan.aliases
-        ):
+        if operator is None or not (operator.kind is Kind.RESHAPE or node in self.plan.aliases):
             return False
         assert operation.operands[0] is not None
-        source = self.view(operation.operands[0])
+        source, shape = self.tensors[operation.operands[0]], self.facts[node.outputs[0]].shape
         if operator.kind is Kind.RESHAPE:
-            view = source.reshape(self.facts[node.outputs[0]].shape)
-            if view is None:
-                return False
-            views = [view]
+            views = [view] if (view := source.reshape(shape)) else []
+        elif not source.shape:  # Indexing the stand-in of a scalar would read it.
+            views = [source.broadcast(shape)]
         else:
-            derived = operator.array(NUMPY, source.stand_in()[...]) if source.shape else None
-            if derived is None:
-                return False
+            derived = operator.array(NUMPY, source.stand_in())
             views = list(map(source.like, derived if isinstance(derived, list) else [derived]))
-        self.views.update(zip(node.outputs, views, strict=True))
-        return True
+        self.tensors.update(zip(node.outputs, views, strict=False))
+        return bool(views)
 
-    def library_operands(self, operation: Operation, dtype: DType) -> dict[ir.Value, View]:
-        """Operands of one type, in layouts that cuBLASLt and cuDNN can read."""
-        operator = operation.operator
-        views: dict[ir.Value, View] = {}
-        for position, value in enumerate(operation.operands):
-            if value is not None:
-                view = views[value] = views.get(value) or self.view(value)
-                order = required_order(operation, position, len(view.shape))
-                if order or view.dtype != dtype or self.facts[value].rank < 2:
-                    views[value] = self.converted(value, dtype, order or view.order)
-        a, b = operation.operands[:2]
-        assert a is not None and b is not None
-        if isinstance(operator, MatMul | Gemm) and views[a].size and views[b].size:
-            for spread in (False, True):  # Broadcasting is the last resort: it takes more memory.
-                outer = gemm.batch_shape(views[a].shape, views[b].shape) if spread else None
-                for value, fit in zip(
-                    (a, b), gemm.arrange(operator, views[a], views[b]), strict=False
-                ):
-                    if fit is None:
-                        shape = views[value].shape
-                        shape = shape if outer is None else (*outer, *shape[-2:])
-                        views[value] = self.converted(value, dtype, plain_order(len(shape)), shape)
-        return views
+    def _add_step(self, operations: list[Operation]) -> None:
+        last, literals = operations[-1], {}
+        if is_library := operands.is_library_call(last):
+            inputs = operands.library_operands(last, self.tensors)
+        else:
+            made = {value for operation in operations for value in operation.node.outputs}
+            read = [v for each in operations for v in each.operands if v and v not in made]
+            known = ((v, x) for v in read if (x := self.facts[v].constant) is not None)
+            literals = {v: x for v, x in known if x.size == 1 or last.operator is None}
+            inputs = {value: self.tensors[value] for value in read if value not in literals}
+        outputs = {}
+        for value in filter(use_count, last.node.outputs):
+            if is_library:
+                dtype = operands.result_type(last, value, self.tensors)
+                order = operands.result_order(last, value, self.facts[value].rank, self.plan)
+            else:
+                dtype, order = self._type_for(value), self._order_for(value, inputs)
+            view = self._place_in_concat(value, order)
+            if view is None or (is_library and (view.dtype, view.order) != (dtype, order)):
+                view = View.new(str(value.name), dtype, self.facts[value].shape, order)
+            outputs[value] = self.tensors[value] = view
+        self.tensors.add_step(operations, inputs, outputs, literals)
 
-    def order_for(self, value: ir.Value, inputs: dict[ir.Value, View]) -> Order:
+    def _type_for(self, value: ir.Value) -> DType:
+        """Results are given back in the model's own type, and single numbers stay exact."""
+        fact = self.facts[value]
+        is_exact = value in self.results or math.prod(fact.shape) == 1
+        return fact.dtype if is_exact else self.tensors.stored_type(value)
+
+    def _order_for(self, value: ir.Value, inputs: Views) -> Order:
         """What the readers wish for, or else the order of the largest input of the same rank."""
         rank = self.facts[value].rank
         if value in self.plan.orders or value in self.results:
@@ -119,38 +87,33 @@ class _Lowering:
         alike = [view for view in inputs.values() if len(view.shape) == rank]
         return max(alike, key=lambda view: view.touched_bytes).order if alike else plain_order(rank)
 
-    def lower(self, operations: list[Operation]) -> None:
-        last = operations[-1]
-        if len(operations) == 1 and self.alias(last):
-            return
-        kind = last.operator.kind if last.operator else None
-        made = {value for operation in operations for value in operation.node.outputs}
-        read = [v for each in operations for v in each.operands if v is not None and v not in made]
-        literals = {}
-        if kind is Kind.PRODUCT:
-            inputs = self.library_operands(last, self.stored(last.node.outputs[0]))
-        else:
-            constants = ((value, self.facts[value].constant) for value in read)
-            literals = {v: x for v, x in constants if x is not None and (x.size == 1 or not kind)}
-            inputs = {value: self.view(value) for value in read if value not in literals}
-        outputs = {}
-        for value in filter(use_count, last.node.outputs):
-            fact, dtype = self.facts[value], self.stored(value)
-            if kind is Kind.PRODUCT:
-                order = (channels_last if isinstance(last.operator, Conv) else plain_order)(
-                    fact.rank
-                )
-            else:
-                order = self.order_for(value, inputs)
-                # Results are given back in the model's own type, and single numbers stay exact.
-                dtype = fact.dtype if value in self.results or math.prod(fact.shape) == 1 else dtype
-            outputs[value] = self.views[value] = View.new(str(value.name), dtype, fact.shape, order)
-        self.add_step(operations, inputs, outputs, literals)
+    def _place_in_concat(self, part: ir.Value, order: Order) -> View | None:
+        """The part's place in the result of its Concat. The first part suggests the order."""
+        node = next(iter(part.consumers()), None) if self.plan.concatenated else None
+        if node is None or node not in self.plan.concatenated:
+            return None
+        whole = node.outputs[0]
+        if whole not in self.tensors:
+            order = self.plan.orders.get(whole, order)
+            self.tensors[whole] = self._place_in_concat(whole, order) or View.new(
+                str(whole.name), self._type_for(whole), self.facts[whole].shape, order
+            )
+        view, axis = self.tensors[whole], node.attributes["axis"].value
+        earlier = node.inputs[: node.inputs.index(part)]
+        start = sum(self.facts[value].shape[axis] for value in earlier if value)
+        return view.with_layout(self.facts[part].shape, view.strides, start * view.strides[axis])
+
+    def _finish_concat(self, node: ir.Node) -> None:
+        """Copies any part whose producer could not write it in place."""
+        for part in filter(None, node.inputs):
+            place = self._place_in_concat(part, self.tensors[part].order)
+            if place != self.tensors[part]:
+                self.tensors.add_step([], {part: self.tensors[part]}, {part: place})
 
 
 @Stage
 def build_steps(plan: Plan, graph: Builder) -> None:
-    """Makes the list of steps."""
+    """Makes the list of steps, with copies where a library needs another type or layout."""
     if plan.steps or plan.outputs:
         return
     lowering = _Lowering(plan, graph)
@@ -162,9 +125,8 @@ def build_steps(plan: Plan, graph: Builder) -> None:
             lowering.lower(kernels.pop(root))
     for value in plan.results:
         fact = graph.facts[value]
-        plan.outputs[str(value.name)] = lowering.converted(
-            value, fact.dtype, plain_order(fact.rank)
-        )
+        view = lowering.tensors.dense(value, fact.dtype, plain_order(fact.rank))
+        plan.outputs[str(value.name)] = view
     plan.set_order([[step] for step in plan.steps])
     plan.faults.nbytes = len(plan.steps) * dtypes.INT32.itemsize
     for number, step in enumerate(plan.steps):

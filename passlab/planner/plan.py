@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -33,6 +33,11 @@ class Target:
 
     def stored(self, dtype: DType) -> DType:
         return PRECISIONS[self.precision] if dtype == dtypes.FLOAT32 else dtype
+
+    def tensor_core_multiple(self, dtype: DType) -> int:
+        """Tensor cores take rows in pieces of 16 bytes. This is 1 where they are not used."""
+        is_used = self.device == "cuda" and (self.precision != "fp32" or dtype in dtypes.HALVES)
+        return 16 // self.stored(dtype).itemsize if is_used else 1
 
 
 class Segment(NamedTuple):
@@ -75,6 +80,7 @@ class Plan:
     outputs: dict[str, View] = field(default_factory=dict)
     faults: Buffer = field(default_factory=lambda: Buffer("faults", 0, Role.FAULTS))
     memory: Memory = field(default_factory=Memory)
+    graph: Any = None  # The `onnx_ir.Model` as the stages left it.
     spans: list[Span] = field(default_factory=list)
 
     def set_order(self, phases: Sequence[Sequence[Step]]) -> None:

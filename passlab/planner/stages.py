@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 
 import onnx_ir as ir
 
+from passlab.core.errors import PasslabError, unknown_name
 from passlab.graph.provenance import history
+from passlab.graph.structure import use_count
 from passlab.kernels import registry
 from passlab.kernels.steps import Step
 from passlab.ops import Fact
 from passlab.passes import constants, pipelines
 from passlab.planner.arena import measure_memory, reuse_memory
 from passlab.planner.builder import Builder, Stage
-from passlab.planner.epilogues import fuse_epilogues
+from passlab.planner.convolutions import prepare_convolutions
+from passlab.planner.epilogues import fuse_epilogues, pad_columns
 from passlab.planner.fusion import fuse_kernels
-from passlab.planner.layouts import choose_layouts, make_views
+from passlab.planner.layouts import choose_layouts, concatenate_in_place, make_views
 from passlab.planner.lowering import build_steps
 from passlab.planner.plan import Plan, Segment, Target
+from passlab.planner.precision import clamp_scores
+from passlab.planner.quantization import fuse_quantization
+from passlab.planner.scheduling import assign_streams, order_steps
 from passlab.rewrite.driver import RuleSet
 from passlab.rewrite.execution import Execution
 from passlab.rewrite.manager import Manager, collector_paused
@@ -48,6 +55,16 @@ def precompute_constants(graph: Rewriter) -> None:
     constants.fold_where(graph, is_worthwhile)
 
 
+@graph_pass(uses_editor_only=True)
+def drop_unused_outputs(graph: Rewriter) -> None:
+    """Drops optional outputs that nothing reads, such as a MaxPool's indices."""
+    for node in graph.find("Attention", "Dropout", "LayerNormalization", "MaxPool"):
+        unused = node.outputs[1:]
+        if unused and not any(map(use_count, unused)) and graph.allows(node):
+            with graph.rewrite(node):
+                node.resize_outputs(1)
+
+
 def _forced(step: Step, force: Mapping[str, str]) -> str | None:
     nodes = [operation.node for operation in step.operations]
     names = [name for node in nodes for name in (str(node.name), *history(node)[0])]
@@ -68,21 +85,37 @@ def choose_implementations(plan: Plan, graph: Builder) -> None:
 
 def stages() -> Manager:
     """The default stages. Change the manager as you like, and pass it to `compile(stages=...)`."""
-    operators = ["fuse_layer_norm", "fuse_rms_norm", "fold_norm_scale", "fold_norm_shift"]
-    operators += ["fuse_gelu", "fuse_gelu_tanh"]
-    return Manager(
-        "stages",
-        [
-            RuleSet("fuse_operators", operators),
-            fuse_epilogues(),
-            precompute_constants,
-            fuse_kernels,
-            make_views,
-            choose_layouts,
-            build_steps,
-            reuse_memory,
-        ],
-    )
+    on_the_graph = [
+        drop_unused_outputs,
+        fuse_quantization(),
+        pipelines.compiler_fusion(),
+        RuleSet("absorb_padding", ["fold_pad_into_conv", "fold_pad_into_pool"]),
+        prepare_convolutions(),
+        fuse_epilogues(),
+        clamp_scores,
+        precompute_constants,
+        pad_columns,
+    ]
+    on_the_plan = [concatenate_in_place, fuse_kernels, make_views, choose_layouts, build_steps]
+    manager = Manager("stages", [*on_the_graph, *on_the_plan, order_steps])
+    return manager.add(assign_streams, enabled=False).add(reuse_memory)
+
+
+def stage_names(chosen: Pass) -> list[str]:
+    return [stage.name for stage, _ in chosen.members()] or [chosen.name]
+
+
+def up_to(chosen: Pass, last: str) -> Pass:
+    """The stages without those that come after the one named."""
+    names = stage_names(chosen)
+    if last not in names:
+        raise PasslabError(unknown_name("stage", last, names))
+    if not isinstance(chosen, Manager):
+        return chosen
+    shorter = Manager(chosen.name, config=chosen.config)
+    for stage, enabled in itertools.islice(chosen.members(), names.index(last) + 1):
+        shorter.add(stage, enabled)
+    return shorter
 
 
 def plain_stages() -> Manager:
@@ -110,5 +143,5 @@ def prepare(model: ir.Model, chosen: Pass, target: Target) -> Segment:
 
 def make_plan(segment: Segment, chosen: Pass, target: Target, inputs: Mapping[str, Fact]) -> Plan:
     builder = _build(segment.model, chosen, target, inputs)
-    builder.plan.spans = builder.execution.spans
+    builder.plan.graph, builder.plan.spans = builder.ir, builder.execution.spans
     return builder.plan

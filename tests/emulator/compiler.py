@@ -67,7 +67,7 @@ class Kernel:
 
 
 def _arity(name, source):
-    return re.search(rf"\b{name}\(([^)]*)\)", source)[1].count(",") + 1
+    return re.search(rf"\b{name}\s*\(([^)]*)\)", source)[1].count(",") + 1
 
 
 def compile_kernels(sources):

@@ -13,11 +13,11 @@ import numpy as np
 from passlab.devices.cuda.driver import load_cublaslt
 from passlab.kernels.steps import Unsupported
 
-TYPES = {0: np.float32, 2: np.float16, 14: ml_dtypes.bfloat16}
+TYPES = {0: np.float32, 2: np.float16, 3: np.int8, 10: np.int32, 14: ml_dtypes.bfloat16}
 TRANSA, TRANSB, EPILOGUE, BIAS_POINTER = 3, 4, 7, 8
 BATCH_COUNT, BATCH_OFFSET = 5, 6
 MAX_WORKSPACE, MIN_ALIGNMENT_A = 1, 5
-FP32, TF32 = 68, 77
+FP32, INT32, TF32 = 68, 72, 77
 
 
 @functools.cache
@@ -42,7 +42,7 @@ class Descriptor(dict):
 class CublasLt:
     def __init__(self, emulator):
         self.emulator, self.objects, self.calls = emulator, {}, 0
-        self.has_algorithms = True
+        self.algorithms = [1.0]  # Each scales its result by its entry, so that one can be wrong.
         self._handles = itertools.count(1 << 40)  # Too wide for a C int.
 
     def __getattr__(self, name):
@@ -74,10 +74,15 @@ class CublasLt:
 
     def cublasLtMatmulAlgoGetHeuristic(self, handle, desc, a, b, c, d, pref, wanted, out, found):
         self._get(handle, ""), self._get(pref, "MatmulPreference")
-        assert ctypes.sizeof(out._obj) == 96 * wanted.value
-        out._obj.algo[0] = pref.value  # The algorithm is valid only under these preferences.
-        found._obj.value = int(self.has_algorithms)
+        assert ctypes.sizeof(out) == 96 * wanted.value
+        for number in range(len(self.algorithms)):
+            # An algorithm is valid only under the preferences that it was found with.
+            out[number].algo[:2], out[number].workspace_size = (pref.value, number), 4096
+        found._obj.value = len(self.algorithms)
         return 0
+
+    def cublasLtGetVersion(self):
+        return 130100
 
     def _matrices(self, pointer, layout):
         layout = self._get(layout, "MatrixLayout")
@@ -92,21 +97,31 @@ class CublasLt:
         self._get(handle, "")
         desc, alpha, beta = self._get(desc, "MatmulDesc"), alpha._obj.value, beta._obj.value
         preference = self.objects[algo._obj.algo[0]]
-        assert size.value >= preference.get(MAX_WORKSPACE, 0) and work.value % 256 == 0
+        assert 4096 <= size.value <= preference[MAX_WORKSPACE] and work.value % 256 == 0
+        alpha *= self.algorithms[algo._obj.algo[1]]
         for position, pointer in enumerate((a, b, c, d)):
             assert pointer.value % preference.get(MIN_ALIGNMENT_A + position, 256) == 0
         compute, scale_type = desc.arguments
         epilogue = desc.get(EPILOGUE, 1)
-        assert compute in (FP32, TF32) and scale_type == 0 and epilogue in (1, 2, 4, 6)
+        if compute == INT32:
+            assert (scale_type, epilogue, desc[TRANSA], desc[TRANSB]) == (10, 1, 1, 0)
+        else:
+            assert compute in (FP32, TF32) and scale_type == 0 and epilogue in (1, 2, 4, 6, 32, 36)
 
         def run():
             self.calls += 1
             self.emulator.memory(work.value, size.value)
             pairs = (a, a_layout), (b, b_layout), (c, c_layout), (d, d_layout)
             left, right, addend, out = operands = [self._matrices(*pair) for pair in pairs]
-            assert len({(x.dtype, len(x)) for x in operands}) == 1 and addend.shape == out.shape
+            assert len({len(x) for x in operands}) == 1 and addend.shape == out.shape
+            wide = np.int32 if compute == INT32 else np.float32
+            assert left.dtype == right.dtype and addend.dtype == out.dtype in (left.dtype, wide)
             assert not np.shares_memory(out, left) and not np.shares_memory(out, right)
-            rounded = to_tf32 if compute == TF32 else lambda x: x.astype(np.float32)
+            rounded = (
+                to_tf32
+                if compute == TF32
+                else lambda x: x.astype("f8" if compute == INT32 else "f4")
+            )
             left = left.swapaxes(1, 2) if desc.get(TRANSA) else left
             right = right.swapaxes(1, 2) if desc.get(TRANSB) else right
             y = alpha * (rounded(left) @ rounded(right))
@@ -116,6 +131,8 @@ class CublasLt:
             if epilogue & 4:
                 bias = self.emulator.strided(desc[BIAS_POINTER], out.dtype, y.shape[1:2], [1])
                 y += bias.astype(np.float32)[:, None]
+            if epilogue & 32:
+                y = y / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (y + 0.044715 * y**3)))
             with np.errstate(over="ignore"):
                 out[...] = np.maximum(y, 0) if epilogue & 2 else y
 

@@ -8,6 +8,7 @@ extern "C" unsigned long long emulator_shuffle(unsigned long long bits, unsigned
 
 #define __global__
 #define __device__
+#define __align__(n) __attribute__((aligned(n)))
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 // One section holds all shared arrays, so that it can be poisoned before each block.
@@ -30,6 +31,22 @@ T __shfl_xor_sync(unsigned mask, T value, int distance) {
 }
 
 inline float __int_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+
+// Threads never overlap here, so these need no locks.
+template <typename T>
+T atomicCAS(T* address, T expected, T wanted) {
+  const T old = *address;
+  if (old == expected) *address = wanted;
+  return old;
+}
+
+template <typename T>
+T atomicAdd(T* address, T value) {
+  const T old = *address;
+  *address = old + value;
+  return old;
+}
 
 #define UNARY(name)                                               \
   inline float name(float x) { return __builtin_##name##f(x); } \

@@ -15,7 +15,6 @@ from passlab.kernels.steps import Unsupported
 from tests.emulator.cublaslt import to_tf32
 
 DataType = enum.Enum("DataType", {"FLOAT": "f4", "HALF": "f2", "BFLOAT16": ml_dtypes.bfloat16})
-HANDLE = 0xCD
 
 
 @functools.cache
@@ -72,12 +71,22 @@ def _convolve(x, w, pre_padding, post_padding, stride, dilation):
     return y.reshape(len(x), len(w), *counts)
 
 
+def _attend(q, k, v, bias, attn_scale, use_causal_mask, generate_stats):
+    k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
+    scores = q @ k.swapaxes(2, 3) * attn_scale + (0 if bias is None else bias)
+    if use_causal_mask:
+        scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
+    with np.errstate(invalid="ignore"):
+        weights = np.nan_to_num(np.exp(scores - scores.max(3, keepdims=True)))
+    return weights / np.maximum(weights.sum(3, keepdims=True), 1) @ v
+
+
 class Graph:
     STAGES = ("validate", "build_operation_graph", "create_execution_plans", "check_support")
 
     def __init__(self, library, handle, **data_types):
-        assert handle == HANDLE and data_types["compute_data_type"] is DataType.FLOAT
-        self.library, self.tensors, self.done = library, [], []
+        assert handle in library.streams and data_types["compute_data_type"] is DataType.FLOAT
+        self.library, self.tensors, self.done, self.built = library, [], [], set()
         self.real = _mirror(real_frontend(), "pygraph", sm_version=90, **data_types)
         self.uses_tf32 = data_types["io_data_type"] is DataType.FLOAT
 
@@ -100,6 +109,13 @@ class Graph:
 
         return self._operation("conv_fprop", convolve, arguments)
 
+    def sdpa(self, **arguments):
+        assert arguments["q"].data_type is not DataType.FLOAT and arguments["q"].stride[3] == 1
+        assert type(arguments["attn_scale"]) is float
+        y = self._operation("sdpa", _attend, arguments)
+        y.real = y.real and y.real[0]
+        return y, None
+
     def add(self, **arguments):
         return self._operation("add", lambda a, b: a + b, arguments)
 
@@ -120,17 +136,22 @@ class Graph:
         assert self.done[-1] == "create_execution_plans"
         self.uses_tf32 &= "TENSOR_CORE" not in notes
 
-    def build_plans(self):
-        assert tuple(self.done) == self.STAGES
-        if sum(tensor.compute is not None for tensor in self.tensors) > self.library.longest_graph:
-            raise self.library.cudnnGraphNotSupportedError("No valid engine configs")
+    def get_execution_plan_count(self):
+        return 2
 
-    def get_workspace_size(self):
+    def build_plan_at_index(self, index):
+        assert tuple(self.done) == self.STAGES
+        operations = sum(tensor.compute is not None for tensor in self.tensors)
+        if index == 0 or operations > self.library.longest_graph:  # The first is always barred.
+            raise self.library.cudnnGraphNotSupportedError("No valid engine configs")
+        self.built.add(index)
+
+    def get_workspace_size_plan_at_index(self, index):
         return 1000 * len(self.tensors)
 
-    def execute(self, pointers, workspace, handle):
+    def execute_plan_at_index(self, pointers, workspace, index, handle):
         emulator = self.library.emulator
-        assert handle == HANDLE and type(workspace) is int
+        assert index in self.built and type(workspace) is int
         assert all(type(pointer) is int and pointer % 16 == 0 for pointer in pointers.values())
 
         def array(tensor):
@@ -139,7 +160,7 @@ class Graph:
 
         def run():
             self.library.calls += 1
-            emulator.memory(workspace, self.get_workspace_size())
+            emulator.memory(workspace, self.get_workspace_size_plan_at_index(index))
             values = {}
             for tensor in self.tensors:
                 compute = tensor.compute
@@ -150,7 +171,7 @@ class Graph:
                     assert not any(np.may_share_memory(array(tensor), x) for x in others)
                     array(tensor)[...] = values[tensor]
 
-        emulator.enqueue(self.library.stream, run)
+        emulator.enqueue(self.library.streams[handle], run)
 
 
 class Cudnn:
@@ -164,17 +185,21 @@ class Cudnn:
         pass
 
     def __init__(self, emulator):
-        self.emulator, self.stream, self.calls = emulator, 0, 0
+        self.emulator, self.streams, self.calls = emulator, {}, 0
         self.longest_graph = 4  # Lower it to have graphs of more operations refused.
 
     def create_handle(self):
-        return HANDLE
+        self.streams[handle := 0xCD + len(self.streams)] = None
+        return handle
+
+    def backend_version(self):
+        return 91900
 
     def destroy_handle(self, handle):
         pass
 
     def set_stream(self, handle, stream):
-        self.stream = stream
+        self.streams[handle] = stream
 
     def pygraph(self, **arguments):
         return Graph(self, **arguments)

@@ -1,6 +1,7 @@
 """The CUDA device's seam, on the host. It refuses what a GPU would refuse."""
 
 import contextlib
+import ctypes
 import time
 import weakref
 
@@ -44,17 +45,21 @@ class ArrayModule:
 
 
 class Emulator:
-    """Direct launches run their threads forwards, and replayed graphs run them backwards."""
+    """Direct launches run their threads forwards. Replayed graphs run them backwards. The work
+    of other streams is held back for as long as the waits allow."""
 
     name = "emulated GPU"
-    stream = 0x57
+    versions = "emulator 1"
+    streams = (0x57, 0x58, 0x59, 0x5A)
     xp = ArrayModule()
 
     def __init__(self):
         self.sources = {}
         self.launches = self.replays = 0
+        self.capacity = 1 << 34
         self._allocations = weakref.WeakSet()
         self._captured = None
+        self._forked = {}
         self._reverse = False
         self._depth = 0
         self.libraries = {"cublaslt": CublasLt(self), "cudnn": Cudnn(self)}
@@ -69,9 +74,14 @@ class Emulator:
         if not all(allocation.guards_hold() for allocation in self._allocations):
             raise KernelFault("something wrote outside an allocation")
 
+    selected = active
+
     def _outside_capture(self, what):
         assert self._depth, f"{what} outside active()"
         assert self._captured is None, f"{what} during a capture"
+
+    def free_bytes(self):
+        return self.capacity - sum(allocation.bytes.size for allocation in self._allocations)
 
     def memory(self, pointer, nbytes):
         """The bytes at an address, which must all be in one live allocation."""
@@ -93,37 +103,53 @@ class Emulator:
         self._allocations.add(allocation)
         return allocation
 
-    def upload(self, pointer, array):
-        self._outside_capture("an upload")
-        assert array.flags.c_contiguous
-        self.memory(pointer, array.nbytes)[:] = array.reshape(-1).view(np.uint8)
+    def pinned(self, nbytes):
+        return np.full(nbytes, POISON, np.uint8)
 
-    def download(self, pointer, array):
+    def fill(self, pointer, byte, nbytes):
+        self._outside_capture("a fill")
+        self.memory(pointer, nbytes)[:] = byte
+
+    def upload(self, pointer, host, nbytes):
+        self._outside_capture("an upload")
+        ctypes.memmove(self.memory(pointer, nbytes).ctypes.data if nbytes else 0, host, nbytes)
+
+    def download(self, host, pointer, nbytes):
         self._outside_capture("a download")
-        assert array.flags.c_contiguous
-        array.reshape(-1).view(np.uint8)[:] = self.memory(pointer, array.nbytes)
+        ctypes.memmove(host, self.memory(pointer, nbytes).ctypes.data, nbytes)
+
+    def synchronize(self):
+        self._outside_capture("a synchronization")
 
     def compile(self, sources):
-        self._outside_capture("compiling")
         self.sources.update(sources)
         return compile_kernels(sources)
 
     def enqueue(self, stream, work):
-        assert stream == self.stream, "work was sent to another stream"
         assert self._depth, "a launch outside active()"
-        if self._captured is None:
+        if stream != self.streams[0]:
+            assert stream in self._forked, "work on a stream that does not wait for stream 0"
+            self._forked[stream].append(work)
+        elif self._captured is None:
             self.launches += 1
             work()
         else:
             self._captured.append(work)
 
-    def launch(self, kernel, grid, block, pointers):
+    def wait(self, stream, other):
+        if stream:
+            self._forked[self.streams[stream]] = []
+        else:
+            for work in self._forked.pop(self.streams[other]):
+                self.enqueue(self.streams[0], work)
+
+    def launch(self, kernel, grid, block, pointers, stream):
         def run():
             for pointer in pointers:
                 self.memory(pointer, 0)
             kernel(grid, block, pointers, self._reverse)
 
-        self.enqueue(self.stream, run)
+        self.enqueue(self.streams[stream], run)
 
     def capture(self, work):
         self._outside_capture("a capture")
@@ -132,6 +158,7 @@ class Emulator:
             work()
         finally:
             self._captured = None
+        assert not self._forked, "a stream was not joined before the capture ended"
 
         def replay():
             self.replays += 1

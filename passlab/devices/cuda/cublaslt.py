@@ -7,28 +7,40 @@ cuBLASLt is column-major, and a row-major matrix is the column-major form of its
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import weakref
 from collections.abc import Callable
 from ctypes import byref, c_float, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
+import numpy as np
+
 from passlab.core.errors import DeviceError
+from passlab.devices.cuda.driver import Action
 from passlab.kernels.gemm import GemmLaunch, Matrices
 from passlab.kernels.memory import ALIGNMENT, View
 from passlab.kernels.steps import Unsupported
 from passlab.ops import dtypes
 
 # The values of the enumerations in library_types.h, cublas_api.h and cublasLt.h.
-DATA_TYPES = {dtypes.FLOAT32: 0, dtypes.FLOAT16: 2, dtypes.BFLOAT16: 14}
-COMPUTE_32F, COMPUTE_32F_FAST_TF32 = 68, 77
+DATA_TYPES = {
+    dtypes.FLOAT32: 0,
+    dtypes.FLOAT16: 2,
+    np.dtype(np.int8): 3,
+    dtypes.INT32: 10,
+    dtypes.BFLOAT16: 14,
+}
+COMPUTE_32F, COMPUTE_32I, COMPUTE_32F_FAST_TF32 = 68, 72, 77
 DESC_TRANSA, DESC_TRANSB, DESC_EPILOGUE, DESC_BIAS_POINTER = 3, 4, 7, 8
 LAYOUT_BATCH_COUNT, LAYOUT_STRIDED_BATCH_OFFSET = 5, 6
 PREF_MAX_WORKSPACE_BYTES, PREF_REDUCTION_SCHEME_MASK, PREF_MIN_ALIGNMENT_A_BYTES = 1, 3, 5
 REDUCTION_SCHEME_COMPUTE_TYPE = 2
-EPILOGUE_DEFAULT, EPILOGUE_RELU, EPILOGUE_BIAS = 1, 2, 4
+EPILOGUE_DEFAULT, EPILOGUE_RELU, EPILOGUE_BIAS, EPILOGUE_GELU = 1, 2, 4, 32
 
-WORKSPACE_BYTES = 32 << 20
+_ACTIVATIONS = {"": 0, "relu": EPILOGUE_RELU, "gelu_tanh": EPILOGUE_GELU}
+_WORKSPACE_BYTES = 32 << 20
+_ALGORITHMS = 8
 
 
 class HeuristicResult(ctypes.Structure):
@@ -44,9 +56,10 @@ class HeuristicResult(ctypes.Structure):
 class CublasLt:
     """Every argument is given as a ctypes object, so none is narrowed to a C int."""
 
-    def __init__(self, library: Any, stream: int, workspace: int) -> None:
-        self._library, self._stream, self._workspace = library, stream, workspace
+    def __init__(self, library: Any) -> None:
+        self._library = library
         self._handle = self._create(self, "")
+        self.version = f"cuBLASLt {library.cublasLtGetVersion()}"
 
     def _call(self, function: str, *arguments: Any) -> None:
         if status := getattr(self._library, f"cublasLt{function}")(*arguments):
@@ -75,10 +88,13 @@ class CublasLt:
         return layout
 
     def _description(self, owner: object, gemm: GemmLaunch, bias: int, tf32: bool) -> c_void_p:
-        compute = COMPUTE_32F_FAST_TF32 if tf32 else COMPUTE_32F
-        scale = DATA_TYPES[dtypes.FLOAT32]
+        compute, scale = COMPUTE_32F, DATA_TYPES[dtypes.FLOAT32]
+        if gemm.out.view.dtype == dtypes.INT32:
+            compute, scale = COMPUTE_32I, DATA_TYPES[dtypes.INT32]
+        elif tf32 and gemm.a.view.dtype == dtypes.FLOAT32:
+            compute = COMPUTE_32F_FAST_TF32
         description = self._create(owner, "MatmulDesc", c_int(compute), c_int(scale))
-        epilogue = (EPILOGUE_BIAS if bias else 0) | (EPILOGUE_RELU if gemm.activation else 0)
+        epilogue = (EPILOGUE_BIAS if bias else 0) | _ACTIVATIONS[gemm.activation]
         self._set("MatmulDesc", description, DESC_TRANSA, c_int32(gemm.b.transposed))
         self._set("MatmulDesc", description, DESC_TRANSB, c_int32(gemm.a.transposed))
         self._set("MatmulDesc", description, DESC_EPILOGUE, c_uint32(epilogue or EPILOGUE_DEFAULT))
@@ -89,7 +105,7 @@ class CublasLt:
     def _preference(self, owner: object, alignments: list[int]) -> c_void_p:
         kind = "MatmulPreference"
         preference = self._create(owner, kind)
-        self._set(kind, preference, PREF_MAX_WORKSPACE_BYTES, c_uint64(WORKSPACE_BYTES))
+        self._set(kind, preference, PREF_MAX_WORKSPACE_BYTES, c_uint64(_WORKSPACE_BYTES))
         # Partial sums of a split product are added in float32, never in a 16-bit result type.
         schemes = c_uint32(REDUCTION_SCHEME_COMPUTE_TYPE)
         self._set(kind, preference, PREF_REDUCTION_SCHEME_MASK, schemes)
@@ -97,35 +113,44 @@ class CublasLt:
             self._set(kind, preference, PREF_MIN_ALIGNMENT_A_BYTES + position, c_uint32(alignment))
         return preference
 
-    def prepare(
-        self, gemm: GemmLaunch, pointer: Callable[[View], int], tf32: bool
-    ) -> Callable[[], None]:
-        """Returns what enqueues the product. Raises Unsupported if there is no algorithm."""
+    def candidates(
+        self,
+        gemm: GemmLaunch,
+        pointer: Callable[[View], int],
+        workspace: Callable[[int], int],
+        tf32: bool,
+        stream: int,
+    ) -> list[Callable[[], Action]]:
+        """One for each algorithm that the library suggests, its favourite first."""
 
-        def enqueue() -> None:
-            if status := self._library.cublasLtMatmul(*arguments):
+        def enqueue(algorithm: HeuristicResult, scratch: c_void_p) -> None:
+            rest = byref(algorithm), scratch, c_size_t(algorithm.workspace_size), c_void_p(stream)
+            if status := self._library.cublasLtMatmul(self._handle, *arguments, *rest):
                 raise DeviceError(f"cublasLtMatmul returned status {status}.")
 
-        operands = gemm.b, gemm.a, gemm.out._replace(view=gemm.residual or gemm.out.view), gemm.out
+        def build(algorithm: HeuristicResult) -> Action:
+            scratch = c_void_p(workspace(algorithm.workspace_size))
+            return functools.partial(enqueue, algorithm, scratch)
+
+        operands = gemm.b, gemm.a, gemm.residual, gemm.out
         a, b, c, d = pointers = [pointer(each.view) for each in operands]
         layouts = [self._layout(enqueue, each, gemm.batch) for each in operands]
-        bias = pointer(gemm.bias) if gemm.bias else 0
-        tf32 = tf32 and gemm.out.view.dtype == dtypes.FLOAT32
-        description = self._description(enqueue, gemm, bias, tf32)
+        description = self._description(enqueue, gemm, pointer(gemm.bias) if gemm.bias else 0, tf32)
+        is_integer = gemm.out.view.dtype == dtypes.INT32
+        alpha, beta = (
+            c_int32(int(x)) if is_integer else c_float(x) for x in (gemm.alpha, gemm.beta)
+        )
+        arguments = (
+            *(description, byref(alpha), c_void_p(a), layouts[0], c_void_p(b), layouts[1]),
+            *(byref(beta), c_void_p(c), layouts[2], c_void_p(d), layouts[3]),
+        )
         alignments = [
             math.gcd(ALIGNMENT, start, each.batch_stride * each.view.dtype.itemsize)
             for start, each in zip(pointers, operands, strict=True)
         ]
-        best, found = HeuristicResult(), c_int()
+        results, count = (HeuristicResult * _ALGORITHMS)(), c_int()
         query = self._handle, description, *layouts, self._preference(enqueue, alignments)
-        self._call("MatmulAlgoGetHeuristic", *query, c_int(1), byref(best), byref(found))
-        if not found.value:
+        self._call("MatmulAlgoGetHeuristic", *query, c_int(_ALGORITHMS), results, byref(count))
+        if not (usable := [result for result in results[: count.value] if not result.state]):
             raise Unsupported("it has no algorithm for these shapes")
-        alpha, beta = c_float(gemm.alpha), c_float(gemm.beta if gemm.residual else 0)
-        arguments = (
-            *(self._handle, description, byref(alpha)),
-            *(c_void_p(a), layouts[0], c_void_p(b), layouts[1], byref(beta)),
-            *(c_void_p(c), layouts[2], c_void_p(d), layouts[3], byref(best)),
-            *(c_void_p(self._workspace), c_size_t(WORKSPACE_BYTES), c_void_p(self._stream)),
-        )
-        return enqueue
+        return [functools.partial(build, result) for result in usable]

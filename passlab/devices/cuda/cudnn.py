@@ -1,32 +1,29 @@
-"""Convolutions through cuDNN's graph interface."""
+"""Convolutions and attention through cuDNN's graph interface."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from passlab.devices.cuda.driver import Action
+from passlab.kernels.attention import AttentionLaunch
 from passlab.kernels.convolution import ConvLaunch
 from passlab.kernels.memory import View
 from passlab.kernels.steps import Unsupported
 from passlab.ops import dtypes
 
 _TYPE_NAMES = {dtypes.FLOAT32: "FLOAT", dtypes.FLOAT16: "HALF", dtypes.BFLOAT16: "BFLOAT16"}
+# Building an engine may compile a kernel, so only the likeliest few are timed.
+_ENGINES = 3
+
+Launch = ConvLaunch | AttentionLaunch
+Declare = Callable[[View], Any]
 
 
-def describe(cudnn: Any, conv: ConvLaunch, **where: Any) -> tuple[Any, list[tuple[Any, View]]]:
-    """The graph of a convolution, and the view behind each of its tensors. It needs no GPU."""
-    stored, wide = getattr(cudnn.data_type, _TYPE_NAMES[conv.out.dtype]), cudnn.data_type.FLOAT
-    graph = cudnn.pygraph(
-        io_data_type=stored, intermediate_data_type=wide, compute_data_type=wide, **where
-    )
-    tensors = []
-
-    def tensor(view: View) -> Any:
-        made = graph.tensor(dim=list(view.shape), stride=list(view.strides), data_type=stored)
-        tensors.append((made, view))
-        return made
-
+def _convolution(graph: Any, conv: ConvLaunch, tensor: Declare) -> Any:
     y = graph.conv_fprop(
         image=tensor(conv.x),
         weight=tensor(conv.w),
@@ -39,48 +36,94 @@ def describe(cudnn: Any, conv: ConvLaunch, **where: Any) -> tuple[Any, list[tupl
         y = graph.add(a=y, b=tensor(conv.residual))
     if conv.bias is not None:
         y = graph.bias(input=y, bias=tensor(conv.bias))
-    if conv.activation:
-        y = graph.relu(input=y)
-    y.set_output(True).set_data_type(stored)
-    y.set_dim(list(conv.out.shape)).set_stride(list(conv.out.strides))
+    return graph.relu(input=y) if conv.activation else y
+
+
+def _attention(graph: Any, launch: AttentionLaunch, tensor: Declare) -> Any:
+    y, _ = graph.sdpa(
+        q=tensor(launch.q),
+        k=tensor(launch.k),
+        v=tensor(launch.v),
+        bias=launch.mask and tensor(launch.mask),
+        attn_scale=float(launch.scale),
+        use_causal_mask=launch.causal,
+        generate_stats=False,
+    )
+    return y
+
+
+def describe(cudnn: Any, launch: Launch, handle: int) -> tuple[Any, list[tuple[Any, View]]]:
+    """A validated graph, and the view behind each of its tensors."""
+    out = launch.out
+    stored, wide = getattr(cudnn.data_type, _TYPE_NAMES[out.dtype]), cudnn.data_type.FLOAT
+    graph = cudnn.pygraph(
+        io_data_type=stored, intermediate_data_type=wide, compute_data_type=wide, handle=handle
+    )
+    tensors = []
+
+    def tensor(view: View) -> Any:
+        made = graph.tensor(dim=list(view.shape), stride=list(view.strides), data_type=stored)
+        tensors.append((made, view))
+        return made
+
+    if isinstance(launch, ConvLaunch):
+        y = _convolution(graph, launch, tensor)
+    else:
+        y = _attention(graph, launch, tensor)
+    y.set_output(True).set_data_type(stored).set_dim(list(out.shape)).set_stride(list(out.strides))
     graph.validate()
     graph.build_operation_graph()
-    return graph, [*tensors, (y, conv.out)]
+    return graph, [*tensors, (y, out)]
 
 
 class Cudnn:
+    """A handle, which is bound to one stream."""
+
     def __init__(self, cudnn: Any, stream: int) -> None:
         self._cudnn = cudnn
-        try:
+        with self._refusals("cuDNN does not start"):
             self._handle = cudnn.create_handle()
-        except RuntimeError as error:
-            raise Unsupported(f"cuDNN does not start: {error}") from error
         weakref.finalize(self, cudnn.destroy_handle, self._handle).atexit = False
         cudnn.set_stream(handle=self._handle, stream=stream)
+        self.version = f"cuDNN {cudnn.backend_version()}"
 
-    def prepare(
-        self,
-        conv: ConvLaunch,
-        pointer: Callable[[View], int],
-        tf32: bool,
-        reserve: Callable[[int], Callable[[], int]],
-    ) -> Callable[[], None]:
-        """Returns what enqueues the convolution. Raises Unsupported if there is no engine.
-
-        `reserve(bytes)` returns a function that gives the workspace's address when it is needed.
-        """
-        cudnn = self._cudnn
+    @contextlib.contextmanager
+    def _refusals(self, summary: str) -> Iterator[None]:
         try:
-            graph, tensors = describe(cudnn, conv, handle=self._handle)
+            yield
+        except (self._cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:
+            raise Unsupported(f"{summary}: {' '.join(str(error).split())[:200]}") from error
+
+    def candidates(
+        self,
+        launch: Launch,
+        pointer: Callable[[View], int],
+        workspace: Callable[[int], int],
+        tf32: bool,
+    ) -> list[Callable[[], Action]]:
+        """One for each of the first engines that can be built."""
+        cudnn, handle = self._cudnn, self._handle
+        with self._refusals("it has no engine"):
+            graph, tensors = describe(cudnn, launch, handle)
             graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-            if conv.out.dtype == dtypes.FLOAT32 and not tf32:
+            if launch.out.dtype == dtypes.FLOAT32 and not tf32:
                 # Tensor cores would round float32 operands to TF32.
                 notes = cudnn.numerical_note
                 graph.deselect_numeric_notes([notes.TENSOR_CORE, notes.DOWN_CONVERT_INPUTS])
             graph.check_support()
-            graph.build_plans()
-        except (cudnn.cudnnGraphNotSupportedError, RuntimeError) as error:
-            raise Unsupported(f"it has no engine: {str(error).strip()[:200]}") from error
-        workspace = reserve(graph.get_workspace_size())
         addresses = {tensor: pointer(view) for tensor, view in tensors}
-        return lambda: graph.execute(addresses, workspace(), handle=self._handle)
+        untried = iter(range(graph.get_execution_plan_count()))
+        built: list[int] = []
+
+        def build(rank: int) -> Action:
+            while len(built) <= rank:
+                if (index := next(untried, None)) is None:
+                    raise Unsupported("it has no engine that can be built")
+                with contextlib.suppress(Unsupported), self._refusals(""):
+                    graph.build_plan_at_index(index)
+                    built.append(index)
+            scratch = workspace(graph.get_workspace_size_plan_at_index(built[rank]))
+            run = graph.execute_plan_at_index
+            return functools.partial(run, addresses, scratch, built[rank], handle=handle)
+
+        return [functools.partial(build, rank) for rank in range(_ENGINES)]

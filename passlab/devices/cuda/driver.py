@@ -21,6 +21,9 @@ from passlab.kernels.memory import View
 from passlab.kernels.steps import Unsupported
 from passlab.ops.facts import Array
 from passlab.ops.namespace import Namespace
+from passlab.planner.scheduling import MAX_STREAMS
+
+Action = Callable[[], None]
 
 _DLPACK_CUDA = 2
 _WITHOUT_GPU = 'Use device="cpu", or dry_run=True to see the CUDA plan without running it.'
@@ -33,28 +36,46 @@ class Allocation(Protocol):
 
 
 class Driver(Protocol):
-    """All work goes to one stream, in order."""
+    """Work goes to stream 0, in order, unless another is named. No copy waits for its end."""
 
     name: str
-    stream: int
+    versions: str  # All that a tuned choice depends on, beside the GPU's name.
+    streams: Sequence[int]
     xp: Any
 
     def active(self) -> contextlib.AbstractContextManager[None]:
         """Brackets all use. It starts after the caller's own work, and ends when ours is done."""
 
+    def selected(self) -> contextlib.AbstractContextManager[Any]:
+        """Cheaper than `active`, and enough for copies, replays and `synchronize`."""
+
+    def free_bytes(self) -> int: ...
+
     def allocate(self, nbytes: int) -> Allocation: ...
 
-    def upload(self, pointer: int, array: Array) -> None: ...
+    def pinned(self, nbytes: int) -> Array:
+        """Page-locked host memory, as an array of bytes."""
 
-    def download(self, pointer: int, array: Array) -> None:
-        """Fills a contiguous host array, and waits for that."""
+    def fill(self, pointer: int, byte: int, nbytes: int) -> None: ...
+
+    def upload(self, pointer: int, host: int, nbytes: int) -> None:
+        """Unless the host's memory is pinned, it has been read when this returns."""
+
+    def download(self, host: int, pointer: int, nbytes: int) -> None: ...
+
+    def synchronize(self) -> None: ...
 
     def compile(self, sources: Mapping[str, str]) -> dict[str, Any]:
-        """The kernel of each name."""
+        """The kernel of each name. Any thread may call this."""
 
-    def launch(self, kernel: Any, grid: int, block: int, pointers: Sequence[int]) -> None: ...
+    def launch(
+        self, kernel: Any, grid: int, block: int, pointers: Sequence[int], stream: int
+    ) -> None: ...
 
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+    def wait(self, stream: int, other: int) -> None:
+        """What is sent to `stream` from now on starts after all that `other` has so far."""
+
+    def capture(self, work: Action) -> Action:
         """Records the launches and library calls that `work` makes. Returns what replays them."""
 
     def milliseconds(self, work: Callable[[], object]) -> float: ...
@@ -97,6 +118,14 @@ def load_cudnn() -> Any:
         raise Unsupported(f"the cuDNN frontend does not load: {error}") from error
 
 
+class _CupyNamespace(Namespace):
+    def take(self, x: Array, indices: Array, axis: int) -> Array:
+        """CuPy wraps an index that is out of range, where NumPy raises."""
+        if bool(((indices < -x.shape[axis]) | (indices >= x.shape[axis])).any()):
+            raise IndexError
+        return x.take(indices, axis)
+
+
 class CupyDriver:
     def __init__(self) -> None:
         try:
@@ -112,20 +141,31 @@ class CupyDriver:
                 "CuPy finds no CUDA GPU. It needs an NVIDIA GPU, and a driver at least as new as "
                 "the installed extra (cuda13 or cuda12); `nvidia-smi` shows both. " + _WITHOUT_GPU
             )
-        self._runtime = cupy.cuda.runtime
-        self._device = cupy.cuda.Device()
-        self._stream = cupy.cuda.Stream(non_blocking=True)
-        self.stream = int(self._stream.ptr)
-        self.name = self._runtime.getDeviceProperties(self._device.id)["name"].decode()
-        self.xp = Namespace(cupy, "cupyx.scipy.special")
+        runtime = self._runtime = cupy.cuda.runtime
+        self._number = runtime.getDevice()
+        self._streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(MAX_STREAMS)]
+        self.streams: Sequence[int] = [int(stream.ptr) for stream in self._streams]
+        self.name = runtime.getDeviceProperties(self._number)["name"].decode()
+        self.versions = f"driver {runtime.driverGetVersion()}, CuPy {cupy.__version__}"
+        self.xp = _CupyNamespace(cupy, "cupyx.scipy.special")
+
+    def selected(self) -> Any:
+        return self._cupy.cuda.Device(self._number)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        with self._device:
-            self._stream.wait_event(self._cupy.cuda.get_current_stream().record())
-            with self._stream:
-                yield
-            self._stream.synchronize()
+        with self.selected():
+            self._streams[0].wait_event(self._cupy.cuda.get_current_stream().record())
+            with self._streams[0]:
+                try:
+                    yield
+                finally:
+                    self.synchronize()
+
+    def free_bytes(self) -> int:
+        with self.selected():
+            pooled = self._cupy.get_default_memory_pool().free_bytes()
+            return int(self._runtime.memGetInfo()[0] + pooled)
 
     def allocate(self, nbytes: int) -> Any:
         try:
@@ -133,43 +173,60 @@ class CupyDriver:
         except self._cupy.cuda.memory.OutOfMemoryError as error:
             raise DeviceError(f"{self.name} is out of memory: {error}") from error
 
-    def upload(self, pointer: int, array: Array) -> None:
-        # From pageable memory, this returns only once the array has been read.
-        kind = self._runtime.memcpyHostToDevice
-        self._runtime.memcpyAsync(pointer, array.ctypes.data, array.nbytes, kind, self.stream)
+    def pinned(self, nbytes: int) -> Array:
+        return np.frombuffer(self._cupy.cuda.alloc_pinned_memory(max(nbytes, 1)), np.uint8, nbytes)
 
-    def download(self, pointer: int, array: Array) -> None:
+    def fill(self, pointer: int, byte: int, nbytes: int) -> None:
+        self._runtime.memsetAsync(pointer, byte, nbytes, self.streams[0])
+
+    def upload(self, pointer: int, host: int, nbytes: int) -> None:
+        kind = self._runtime.memcpyHostToDevice
+        self._runtime.memcpyAsync(pointer, host, nbytes, kind, self.streams[0])
+
+    def download(self, host: int, pointer: int, nbytes: int) -> None:
         kind = self._runtime.memcpyDeviceToHost
-        self._runtime.memcpyAsync(array.ctypes.data, pointer, array.nbytes, kind, self.stream)
-        self._stream.synchronize()
+        self._runtime.memcpyAsync(host, pointer, nbytes, kind, self.streams[0])
+
+    def synchronize(self) -> None:
+        self._streams[0].synchronize()
 
     def compile(self, sources: Mapping[str, str]) -> dict[str, Any]:
         def compiled(name: str) -> Any:
             kernel = self._cupy.RawKernel(sources[name], name)
-            with self._cupy.cuda.Device(self._device.id):  # Each thread has a current device.
-                kernel.compile()
+            with self.selected():  # Each thread has a current device.
+                try:
+                    kernel.compile()
+                except self._cupy.cuda.compiler.CompileException as error:
+                    raise DeviceError(f"Kernel {name} does not compile: {error}") from error
             return kernel
 
         # CuPy releases the GIL while NVRTC works, and keeps the results on disk.
         with ThreadPoolExecutor() as pool:
             return dict(zip(sources, pool.map(compiled, sources), strict=True))
 
-    def launch(self, kernel: Any, grid: int, block: int, pointers: Sequence[int]) -> None:
-        kernel((grid,), (block,), tuple(map(np.uint64, pointers)))
+    def launch(
+        self, kernel: Any, grid: int, block: int, pointers: Sequence[int], stream: int
+    ) -> None:
+        with self._streams[stream]:
+            kernel((grid,), (block,), tuple(map(np.uint64, pointers)))
 
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        self._stream.begin_capture()
+    def wait(self, stream: int, other: int) -> None:
+        self._streams[stream].wait_event(self._streams[other].record())
+
+    def capture(self, work: Action) -> Action:
+        stream = self._streams[0]
+        stream.begin_capture()
         try:
             work()
         finally:
-            graph = self._stream.end_capture()
-        return functools.partial(graph.launch, self._stream)
+            graph = stream.end_capture()
+        return functools.partial(graph.launch, stream)
 
     def milliseconds(self, work: Callable[[], object]) -> float:
         start, end = self._cupy.cuda.Event(), self._cupy.cuda.Event()
-        start.record(self._stream)
+        start.record(self._streams[0])
         work()
-        end.record(self._stream)
+        end.record(self._streams[0])
         end.synchronize()
         return float(self._cupy.cuda.get_elapsed_time(start, end))
 
