@@ -194,6 +194,12 @@ class AveragePool(Pooling):
             low, high = s.before, s.before + size
             if self.count_include_pad:
                 low, high = 0, high + s.after
+                # Without dilations PyTorch settles it: only the stated padding is counted.
+                if s.dilation > 1 and (taps >= high).any():
+                    raise ValueError(
+                        "ONNX and ONNX Runtime disagree on the average of a dilated window that "
+                        "ceil_mode lets hang over the padding. Set count_include_pad to 0"
+                    )
             counted = np.multiply.outer(counted, ((low <= taps) & (taps < high)).sum(1))
         divisor = counted.flat[0] if np.ptp(counted) == 0 else counted
         return self.pool(xp, x, "add", 0) / xp.asarray(divisor.astype(x.dtype))

@@ -81,6 +81,8 @@ def _with_array_code(
     types = [fact.dtype for fact in inferred]
     if not handles(operator, types + [x.dtype for x in operands if x is not None]):
         return None
+    if all(x is None or type(x) is np.ndarray for x in operands):
+        xp = NUMPY  # Only parameters were on the device.
     with np.errstate(all="ignore"):
         results = operator.apply(xp, [x if x is None else xp.asarray(x) for x in operands], types)
     for result, fact in zip(results, inferred, strict=True):

@@ -84,8 +84,13 @@ def _tidying(infer: Callable[..., Any]) -> Callable[..., Any]:
 
 def complete(cls: Any, base: Any, fields: Iterable[str]) -> None:
     """Gives a user's class its domain and the names of its inputs, or says what it lacks."""
-    if "domain" not in vars(cls):
-        cls.domain = cls.domain or CUSTOM
+    if "domain" not in vars(cls) and not cls.domain:
+        if onnx.defs.has(cls.name):
+            raise PasslabError(
+                f"ONNX has an operator {cls.name}, and op.{cls.name} means that one. Choose "
+                f'another name, or set domain = "mine" and write op["mine"].{cls.name}.'
+            )
+        cls.domain = CUSTOM
     if cls.array is base.array:
         raise PasslabError(f"{cls.name} needs a method array(self, xp, ...) that computes it.")
     if "infer" in vars(cls):

@@ -45,15 +45,17 @@ def test_indices_are_wide_where_a_tensor_never_in_memory_is_huge(cuda):
         """(float[70001,1] a, float[70003] b) => (float[5] y) {
             table = Mul(a, b)
             flat = Reshape(table, minus)
-            y = Slice(flat, start, end) }""",
+            few = Slice(flat, start, end)
+            y = Neg(few) }""",
         minus=[-1],
         start=[2**32 + 3],
         end=[2**32 + 8],
     )
     a, b = normal(70001, 1), normal(70003)
     program = passlab.compile(model, device=cuda, optimize="kernels")
+    assert program.memory.arena_bytes < 1e6
     rows, columns = np.divmod(np.arange(2**32 + 3, 2**32 + 8), b.size)
-    np.testing.assert_array_equal(program({"a": a, "b": b})["y"], a[rows, 0] * b[columns])
+    np.testing.assert_array_equal(program({"a": a, "b": b})["y"], -a[rows, 0] * b[columns])
 
 
 @pytest.mark.parametrize(("rows", "index"), [(3, "unsigned int"), (2**22, "unsigned long long")])

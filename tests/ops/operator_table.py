@@ -4,7 +4,7 @@ python -m tests.ops.operator_table
 """
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import passlab
@@ -27,24 +27,27 @@ def _word(implementation):
 
 @functools.cache
 def routes():
-    """For each standard operator, how its cases are planned for CUDA, and the cases of each way."""
-    found = defaultdict(lambda: defaultdict(list))
+    """For each standard operator, the ways in which its cases are planned for CUDA, counted."""
+    found = defaultdict(Counter)
+    seen = set()
     for case in all_cases():
         node, *others = case.model.graph.node
-        if others or node.domain or "expanded" in case.name:
+        values = (*case.inputs.values(), *case.outputs.values())
+        kind = node.op_type, *(getattr(x, "dtype", None) for x in values)
+        if others or node.domain or "expanded" in case.name or kind in seen:
             continue
+        seen.add(kind)
         model = with_parameters_frozen(case.model, case.inputs)[0]
         plan = passlab.compile(model, optimize="none", dry_run=True).plans[0]
         ways = {_word(step.implementation) for step in plan.steps if step.operations}
         ways |= {_word(eager_implementation(each, "cuda")) for each in plan.eager}
-        for way in ways:
-            found[node.op_type][way].append(case)
+        found[node.op_type].update(ways)
     return found
 
 
 def _row(name):
     described, ways = lookup("", name), routes()[name]
-    order = sorted(ways, key=lambda way: (-len(ways[way]), way))
+    order = sorted(ways, key=lambda way: (-ways[way], way))
     if described is not None and described.kind in (Kind.RESHAPE, Kind.VIEW):
         order = ["view", *(way for way in order if way == "host")]
     elif not order:

@@ -134,11 +134,12 @@ def test_own_shapes_launch_and_several_results(device):
 
 
 def test_a_users_operator_never_hides_a_standard_one():
-    class Relu(passlab.Operator):
-        def array(self, xp, x):
-            return -x
+    with pytest.raises(passlab.PasslabError, match="ONNX has an operator Relu"):
 
-    assert Relu.domain == "custom"
+        class Relu(passlab.Operator):
+            def array(self, xp, x):
+                return -x
+
     assert_close(passlab.compile(MODEL, device="cpu")(INPUTS), oracle(MODEL, INPUTS))
 
 

@@ -1,4 +1,6 @@
 import functools
+import math
+import os
 import shutil
 from collections import defaultdict
 
@@ -11,7 +13,7 @@ from tests.node_cases import all_cases, cases
 from tests.ops import operator_table
 from tests.ops.batches import opset_of, side_by_side, with_parameters_frozen
 
-# ONNX divides by the taps that hang over the edge too. ONNX Runtime and PyTorch do not, nor do we.
+# ONNX and ONNX Runtime give different results for it.
 DISPUTED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
 
 
@@ -24,12 +26,22 @@ def has_kernel(case):
     return not is_text and (described.kind is not Kind.GENERAL or described.traced)
 
 
+def sampled(chosen, count):
+    alike = defaultdict(list)
+    for case in chosen:
+        alike[case.model.graph.node[0].op_type].append(case)
+    return [case for group in alike.values() for case in group[:: -math.ceil(len(group) / count)]]
+
+
 @functools.cache
-def kernel_batches(one_of_each=False):
-    """The cases of operators that have kernels, as one model for each opset."""
+def kernel_batches(per_operator):
+    """The cases of operators that have kernels, as one model for each opset.
+
+    Compiling them all takes minutes, so without PASSLAB_ALL_CASES=1 each has only a few.
+    """
     chosen = [case for case in cases() if has_kernel(case) and "e8m0" not in case.name.lower()]
-    if one_of_each:
-        chosen = {case.model.graph.node[0].op_type: case for case in chosen}.values()
+    if not os.environ.get("PASSLAB_ALL_CASES"):
+        chosen = sampled(chosen, per_operator)
     groups = defaultdict(list)
     for case in chosen:
         groups[opset_of(case.model)].append(case)
@@ -37,24 +49,24 @@ def kernel_batches(one_of_each=False):
     return [(group, *side_by_side(*zip(*pairs, strict=True))) for group, pairs in frozen]
 
 
-def test_every_case_passes_on_the_cpu(monkeypatch):
+def test_every_case_passes_on_the_cpu_or_is_refused(monkeypatch):
     asked, ask = [], evaluation._ask_reference
     monkeypatch.setattr(evaluation, "_ask_reference", lambda *a: asked.append(a) or ask(*a))
-    failed, delegated = set(), set()
+    refused, delegated = set(), set()
     for case in all_cases():
         asked.clear()
         try:
             case.check(passlab.compile(case.model, device="cpu", optimize="none")(case.inputs))
-        except AssertionError:
-            failed.add(case.name)
+        except passlab.PasslabError:
+            refused.add(case.name)
         if asked and case.has_only_tensors and has_kernel(case):
             delegated.add(case.name)
-    assert failed <= DISPUTED
+    assert refused == DISPUTED
     assert not delegated
 
 
 def test_cases_pass_as_kernels_and_library_calls(cuda):
-    for group, model, inputs, split in kernel_batches():
+    for group, model, inputs, split in kernel_batches(4):
         program = passlab.compile(model, device=cuda, optimize="none")
         for _ in range(2):
             for case, results in zip(group, split(program(inputs)), strict=True):
@@ -65,7 +77,7 @@ def test_cases_pass_as_kernels_and_library_calls(cuda):
 
 @functools.cache
 def sources():
-    programs = (passlab.compile(b[1], optimize="none", dry_run=True) for b in kernel_batches(True))
+    programs = (passlab.compile(b[1], optimize="none", dry_run=True) for b in kernel_batches(1))
     return {name: text for program in programs for name, text in program.kernels.items()}
 
 
