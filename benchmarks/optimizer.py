@@ -8,6 +8,7 @@ works from file to file in a fresh process, and each row is printed as soon as i
 """
 
 import argparse
+import compileall
 import json
 import statistics
 import subprocess
@@ -182,6 +183,8 @@ def parse(arguments):
 
 def main(arguments=None):
     options, rows = parse(arguments), []
+    # pip has done this for the peers, but not for a checkout.
+    compileall.compile_dir(Path(passlab.__file__).parent, quiet=2)
     print(*(format(name, style.split(".")[0]) for name, style in COLUMNS.items()))
     with tempfile.TemporaryDirectory() as scratch:
         chains = [Path(scratch, f"chain_{length}.onnx") for length in options.scaling]

@@ -26,11 +26,12 @@ Terms: TypeAlias = dict[tuple[Atom, ...], int]
 class Sym:
     """A dimension that is not a plain integer."""
 
-    __slots__ = ("_hash", "terms")
+    __slots__ = ("_hash", "_named", "terms")
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
         self._hash = hash(frozenset(terms.items()))
+        self._named = not any("?" in atom for atoms in terms for atom in atoms)
 
     @property
     def atom(self) -> Atom | None:
@@ -88,6 +89,7 @@ MaybeDim: TypeAlias = Dim | None
 Shape: TypeAlias = tuple[Dim, ...]
 
 _unnamed = itertools.count(1)
+_INTEGER = frozenset({int})
 
 
 def named(name: str) -> Sym:
@@ -102,11 +104,11 @@ def fresh() -> Sym:
 
 def is_named(dim: MaybeDim) -> bool:
     """Whether a dimension follows from the named dimensions of the model's inputs alone."""
-    return dim is not None and "?" not in repr(dim)
+    return dim._named if isinstance(dim, Sym) else dim is not None
 
 
 def is_static(shape: Iterable[MaybeDim] | None) -> bool:
-    return shape is not None and all(type(dim) is int for dim in shape)
+    return shape is not None and _INTEGER.issuperset(map(type, shape))
 
 
 def _terms(dim: Dim) -> Terms:

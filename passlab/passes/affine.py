@@ -13,6 +13,7 @@ from passlab.ops import dtypes
 from passlab.ops.base import along
 from passlab.ops.facts import Array
 from passlab.passes.algebra import factor_of, scaled, shift_of, shifted
+from passlab.passes.reshapes import reshaping, with_shape
 from passlab.passes.rounding import feeds_quantizer, rounds_differently
 from passlab.passes.sources import RESHAPES, filling, only_reader, own_constant
 from passlab.rewrite.passes import graph_pass
@@ -117,21 +118,35 @@ def fold_batchnorm(node: ir.Node, **found: Any) -> Any:
         return _rebuilt(found, factor, shift - mean * factor)
 
 
-@rule(scaled(_LAYER, "c"), examples=[_CONV_EXAMPLE + "{ t = Conv(x, w) y = Mul(t, c) }"])
+# TensorFlow writes a convolution over one axis as one over two, and a Squeeze.
+_RESHAPED = any_of(_LAYER, reshaping(_LAYER, "reshaped"))
+
+
+def _folded(found: dict[str, Any], role: str, array: Array) -> Term:
+    y, last = found["y"], found["reshaped"] or found["y"]
+    if last != y:
+        same_channels = _channel_axis(y) == 1 and last.shape[:2] == y.shape[:2]
+        require(same_channels and only_reader(last.ir), "the channels are reshaped")
+    layer = _rebuilt(found, **{role: per_channel(array, last.shape, _channel_axis(y))})
+    return with_shape(layer, y.shape, last.shape)
+
+
+@rule(
+    any_of(scaled(_RESHAPED, "c"), -_RESHAPED),
+    examples=[_CONV_EXAMPLE + "{ t = Conv(x, w) y = Mul(t, c) }"],
+)
 @rounds_differently
-def fold_output_scale(**found: Any) -> Any:
+def fold_output_scale(node: ir.Node, **found: Any) -> Any:
     """Conv(x, w, b) * c = Conv(x, w * c, b * c), and likewise for every layer with weights"""
-    y = found["y"]
-    return _rebuilt(found, factor=per_channel(factor_of(found, "c"), y.shape, _channel_axis(y)))
+    return _folded(found, "factor", np.array(-1) if is_op(node, "Neg") else factor_of(found, "c"))
 
 
-@rule(shifted(_LAYER, "c"), examples=[_CONV_EXAMPLE + "{ t = Conv(x, w) y = Add(t, c) }"])
+@rule(shifted(_RESHAPED, "c"), examples=[_CONV_EXAMPLE + "{ t = Conv(x, w) y = Add(t, c) }"])
 @rounds_differently
 def fold_output_shift(**found: Any) -> Any:
     """Conv(x, w, b) + c = Conv(x, w, b + c), and likewise for every layer with a bias"""
-    y = found["y"]
-    require(y.op_type != "MatMul" or y.rank == 2, "MatMul has no bias")
-    return _rebuilt(found, shift=per_channel(shift_of(found, "c"), y.shape, _channel_axis(y)))
+    require(found["y"].op_type != "MatMul" or found["y"].rank == 2, "MatMul has no bias")
+    return _folded(found, "shift", shift_of(found, "c"))
 
 
 def _by_input_channel(array: Array, before: Tensor, w: Array, groups: int) -> Array:
@@ -152,8 +167,9 @@ def fold_input_scale(
 ) -> Any:
     """Conv(x * c, w) = Conv(x, w * c)"""
     require(x.shape == before.shape, "the constant enlarges the input")
-    require(x.op_type not in ("Mul", "Div"), "it may end an activation that runtimes recognize")
     factor = _by_input_channel(factor_of(found, "c"), before, w, settings.get("group", 1))
+    ends_gelu = x.op_type == "Mul" and (factor == 0.5).all()
+    require(not ends_gelu and x.op_type != "Div", "runtimes may recognize a GELU or a norm here")
     return op.Conv(x, _times(w, factor), b, **settings)
 
 

@@ -16,45 +16,45 @@ from passlab.passes.sources import (
     filling,
     first_with_size,
     long_axes,
-    made_by,
     only_reader,
-    operand,
 )
 from passlab.rewrite.rewriter import Rewriter
 from passlab.rewrite.rules import rule
 from passlab.rewrite.terms import Tensor, any_of, const, op, require, var
 
-_BROADCASTING = ["Add", "Sub", "Mul", "Div", "Pow", "Mod", "Max", "Min", "Where"]
-_BROADCASTING += sorted(PREDICATES.keys() - {"Not", "IsNaN", "IsInf"})
+_UNARY = ("Not", "IsNaN", "IsInf")
+_ARITHMETIC = ["Add", "Sub", "Mul", "Div", "Pow", "Mod", "Max", "Min"]
+_BINARY = [getattr(op, name) for name in (*_ARITHMETIC, *PREDICATES) if name not in _UNARY]
+_WIDE = any_of(op.Expand(var.x, var.shape), op.ConstantOfShape(var.shape, **var.how)).named("wide")
 _ROW = "(float[b,3] x, float[3] row) => (y) { shape = Shape(x) wide = Expand(row, shape)"
 
 
-def _narrow(x: Tensor, graph: Rewriter) -> tuple[Any, dims.Shape] | None:
-    """What `x` is a broadcast of, and its shape."""
-    if node := made_by(x, "Expand"):
-        source = operand(node, 0, graph)
-        return source, source.shape
-    if made_by(x, "ConstantOfShape") and (number := filling(x, graph)) is not None:
-        return number, ()
-    return None
-
-
 @rule(
-    any_of(*(getattr(op, name)(*var.operands, **var.settings) for name in _BROADCASTING)).named(
-        "y"
-    ),
+    any_of(
+        *(f(*pair, **var.settings) for f in _BINARY for pair in ((_WIDE, var.a), (var.a, _WIDE))),
+        op.Where(_WIDE, var.a, var.b),
+        op.Where(var.a, _WIDE, var.b),
+        op.Where(var.a, var.b, _WIDE),
+    ).named("y"),
     examples=[_ROW + " y = Add(x, wide) }"],
 )
-def remove_broadcast(operands: list[Tensor], y: Tensor, node: ir.Node, graph: Rewriter) -> Any:
-    """x + Expand(z) = x + z, where x has the full shape, and likewise for all that broadcasts"""
-    for position, each in enumerate(operands):
-        if found := _narrow(each, graph):
-            require(graph.opset >= 8, "the opset is older than broadcasting")
-            before, after = operands[:position], operands[position + 1 :]
-            others = (other.shape for other in (*before, *after))
-            if dims.broadcast_shapes(found[1], *others) == y.shape:
-                return getattr(op, node.op_type)(*before, found[0], *after, **attributes(node))
-    return None
+def remove_broadcast(
+    x: Tensor | None,
+    wide: Tensor,
+    a: Tensor,
+    b: Tensor | None,
+    y: Tensor,
+    node: ir.Node,
+    graph: Rewriter,
+) -> Any:
+    """a + Expand(x) = a + x, where a has the full shape, and likewise for all that broadcasts"""
+    require(graph.opset >= 8, "the opset is older than broadcasting")
+    shapes = [each.shape for each in (x, a, b) if each and each != wide]
+    require(dims.broadcast_shapes((), *shapes) == y.shape, "the result needs the expanded shape")
+    narrow = filling(wide, graph) if x is None else x
+    require(narrow is not None, "the constant is not known")
+    inputs = [narrow if value is wide.ir else value for value in node.inputs]
+    return getattr(op, node.op_type)(*inputs, **attributes(node))
 
 
 _EXPANDED = op.Expand(var.x, var.shape).named("wide")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import onnx_ir as ir
@@ -65,7 +66,7 @@ def remove_unit_pool(x: Tensor, settings: dict[str, Any]) -> Any:
     return x
 
 
-def _is_all(number: int) -> Any:
+def _is_all(number: float) -> Any:
     def test(array: Array) -> bool:
         # Looking at one element first spares reading a large weight.
         return bool(array.size and array.flat[0] == number and (array == number).all())
@@ -82,10 +83,12 @@ def _is_all(number: int) -> Any:
         var.x ** _is_all(1),
         var.x & _is_all(True),
         var.x | _is_all(False),
+        op.Max(var.x, _is_all(-math.inf)),
+        op.Min(var.x, _is_all(math.inf)),
     ).named("y")
 )
 def remove_neutral_operand(x: Tensor, c: Array, y: Tensor) -> Any:
-    """x + 0 = x * 1 = x, and likewise Sub, Div, Pow, And and Or"""
+    """x + 0 = x * 1 = x, and likewise Sub, Div, Pow, And, Or, Max and Min"""
     require(c.ndim == 0 or x.shape == y.shape, "the constant enlarges the result")
     return x
 

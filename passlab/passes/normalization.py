@@ -21,7 +21,12 @@ _EPSILON = const.epsilon.scalar
 
 
 def _mean(x: Any) -> Term:
-    return op.ReduceMean(x, axes=var.axes)
+    return op.ReduceMean(x, axes=var.axes, keepdims=var.keep)
+
+
+def _as_column(x: Term, name: str) -> Term:
+    """A statistic as it meets the rows. JAX drops the reduced axes, and restores them later."""
+    return any_of(x, reshaping(x, f"{name}_restored")).named(name)
 
 
 def _square(x: Term) -> Term:
@@ -35,26 +40,28 @@ def _inverse_root(x: Term) -> Term:
 
 def _normalized(x: Term, variance: Term) -> Term:
     """x over the root of a variance. Flax multiplies the scale into the inverse root first."""
-    shifted = variance + _EPSILON
+    shifted = _as_column(variance, "spread") + _EPSILON
     inverse = _inverse_root(shifted)
     return any_of(x / op.Sqrt(shifted), x * inverse, x * inverse * const.scale)
 
 
 _MEAN = _mean(_X)
-_CENTERED = _X - _MEAN
+_CENTER = _as_column(_MEAN, "center")
+_CENTERED = _X - _CENTER
 _VARIANCE = any_of(
     _mean(_square(_CENTERED)),
     optional(op.Max(_mean(_square(_X)) - _square(_MEAN), 0)),
 )
 # Keras does not center first: x * k + (bias - mean * k), where k = scale / deviation.
-_GAIN = _inverse_root(_VARIANCE + _EPSILON) * const.scale
+_GAIN = _inverse_root(_as_column(_VARIANCE, "spread") + _EPSILON) * const.scale
 
 
-def _row_shape(x: Tensor, axes: tuple[int, ...] | None) -> tuple[int, ...]:
+def _row_shape(x: Tensor, axes: tuple[int, ...] | None, *statistics: Tensor) -> tuple[int, ...]:
     """The shape of what is normalized together, which must be the last axes."""
     trailing = list(range(x.rank - len(axes or ()), x.rank))
     require(axes and sorted(a % x.rank for a in axes) == trailing, "the axes are not the last ones")
-    row = x.shape[trailing[0] :]
+    row, column = x.shape[trailing[0] :], x.shape[: trailing[0]] + (1,) * len(trailing)
+    require(all(each.shape == column for each in statistics), "a statistic meets other rows")
     require(dims.is_static(row), "the normalized size is not fixed")
     return row
 
@@ -66,13 +73,19 @@ def _as_row(vector: Array, x: Tensor, row: tuple[int, ...]) -> Array:
     return np.broadcast_to(vector.reshape(vector.shape[len(outer) :]), row)
 
 
-@rule(any_of(_normalized(_CENTERED, _VARIANCE), _X * _GAIN + (const.bias - _MEAN * _GAIN)))
+@rule(any_of(_normalized(_CENTERED, _VARIANCE), _X * _GAIN + (const.bias - _CENTER * _GAIN)))
 @rounds_differently
 def fuse_layer_norm(
-    x: Tensor, axes: tuple[int, ...], epsilon: Array, scale: Array, bias: Array
+    x: Tensor,
+    axes: tuple[int, ...],
+    epsilon: Array,
+    scale: Array,
+    bias: Array,
+    center: Tensor,
+    spread: Tensor,
 ) -> Any:
     """(x - mean) / sqrt(variance + epsilon) = LayerNormalization(x)"""
-    row = _row_shape(x, axes)
+    row = _row_shape(x, axes, center, spread)
     scale = np.ones(row) if scale is None else _as_row(scale, x, row)
     bias = None if bias is None else _as_row(bias, x, row)
     return op.LayerNormalization(x, scale, bias, axis=-len(row), epsilon=float(epsilon))
@@ -80,9 +93,11 @@ def fuse_layer_norm(
 
 @rule(_normalized(_X, _mean(_square(_X))))
 @rounds_differently
-def fuse_rms_norm(x: Tensor, axes: tuple[int, ...], epsilon: Array, scale: Array) -> Any:
+def fuse_rms_norm(
+    x: Tensor, axes: tuple[int, ...], epsilon: Array, scale: Array, spread: Tensor
+) -> Any:
     """x / sqrt(mean(x * x) + epsilon) = RMSNormalization(x)"""
-    row = _row_shape(x, axes)
+    row = _row_shape(x, axes, spread)
     scale = np.ones(row, x.dtype) if scale is None else _as_row(scale, x, row)
     return op.RMSNormalization(x, scale, axis=-len(row), epsilon=float(epsilon))
 
