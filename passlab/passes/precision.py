@@ -52,6 +52,7 @@ class ConvertPrecision(Pass):
         if not found:
             raise InputError(f"Cannot convert to {to!r}. Choose from: int32, float16, bfloat16.")
         self.narrow, self.keep = found[0], frozenset([keep] if isinstance(keep, str) else keep)
+        self.to = str(self.narrow)
         self.tolerance = _TOLERANCES.get(self.narrow, self.tolerance)
         self._take_name(f"to_{self.narrow}")
 
