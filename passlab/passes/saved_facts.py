@@ -64,7 +64,8 @@ def _is_plain(fact: Fact) -> bool:
 
 def describe_facts(model: ir.Model) -> dict[str, Any]:
     """`sizes` lists the symbolic dimensions, each after its parts, and the rest refers to them."""
-    facts, sizes = Facts(model), []
+    facts = Facts(model)
+    sizes: list[Any] = []
     numbers: dict[Any, str] = {}
 
     def size(dim: Any) -> Any:
@@ -81,7 +82,11 @@ def describe_facts(model: ir.Model) -> dict[str, Any]:
     def plain(fact: Fact) -> list[Any]:
         known = fact.constant is not None or fact.symbols is not None
         contents = [list(map(size, fact.contents().ravel().tolist()))] if known else []
-        return [int(dtypes.to_onnx(fact.dtype)), fact.shape and list(map(size, fact.shape)), *contents]
+        return [
+            int(dtypes.to_onnx(fact.dtype)),
+            fact.shape and list(map(size, fact.shape)),
+            *contents,
+        ]
 
     def entry(node: ir.Node) -> list[Any]:
         found = [facts[value] for value in node.outputs]
@@ -128,13 +133,18 @@ class SavedFacts(Facts):
         return dims.fresh() if text.startswith("?") else dims.Sym({(dims.Atom(text),): 1})
 
     def _fact(self, code: int, shape: Any, contents: Any = None) -> Fact:
-        dtype, shape = dtypes.from_onnx(code), shape if shape is None else tuple(map(self._size, shape))
+        dtype, shape = (
+            dtypes.from_onnx(code),
+            shape if shape is None else tuple(map(self._size, shape)),
+        )
         if contents is None:
             return Fact(dtype, shape)
-        return Fact.of_symbols(dtype, np.array(list(map(self._size, contents)), object).reshape(shape))
+        return Fact.of_symbols(
+            dtype, np.array(list(map(self._size, contents)), object).reshape(shape)
+        )
 
     def infer(self, node: ir.Node) -> bool:
-        digest, *outputs = next(self._entries, [None])
+        digest, *outputs = next(self._entries, None) or [""]
         if digest and digest == _node_digest(node, self, any(len(each) > 2 for each in outputs)):
             self.restored += 1
             if outputs:

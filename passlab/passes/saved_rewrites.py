@@ -41,8 +41,8 @@ class Record(NamedTuple):
 
 def anchor(rewrite: Rewrite, graph: Rewriter) -> str:
     """The node by which the latest rewrite is known."""
-    others = (*rewrite.removed[:1], *graph.rewired[:1])
-    return rewrite.node or next((str(node.name) for node in others), "")
+    others = [*(node.name for node in rewrite.removed[:1]), *(n.name for n in graph.rewired[:1])]
+    return rewrite.node or next(filter(None, others), "")
 
 
 class _Recorder(Observer):
@@ -118,7 +118,9 @@ def write(run: Run, path: PathLike) -> None:
         raise PasslabError("The passes did something else when they ran again to be recorded.")
     passes = list(map(_described, recorder.items))
     contents = {"passes": passes, "rewrites": recorder.records, "facts": facts}
-    text = json.dumps({"format": FORMAT, "version": VERSION, **contents}, separators=(",", ":"), default=_plain)
+    text = json.dumps(
+        {"format": FORMAT, "version": VERSION, **contents}, separators=(",", ":"), default=_plain
+    )
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
@@ -130,7 +132,11 @@ def _found(entry: dict[str, Any], given: Mapping[str, Pass]) -> Pass:
     if entry.get("module") in _modules():
         members = vars(importlib.import_module(f"{library.__name__}.{entry['module']}"))
         kind = members.get(entry.get("class", ""))
-        if isinstance(kind, type) and issubclass(kind, Pass) and kind.__module__ == members["__name__"]:
+        if (
+            isinstance(kind, type)
+            and issubclass(kind, Pass)
+            and kind.__module__ == members["__name__"]
+        ):
             return kind(**entry["options"])
         for item in members.values():
             if isinstance(item, Pass) and item.name == name and "class" not in entry:
@@ -168,7 +174,11 @@ def read(path: PathLike, given: Iterable[Pass]) -> tuple[list[Pass], list[Record
             )
         by_name = {item.name: item for item in given}
         passes = [_found(entry, by_name) for entry in contents["passes"]]
-        return passes, [_checked(row, len(passes)) for row in contents["rewrites"]], contents["facts"]
+        return (
+            passes,
+            [_checked(row, len(passes)) for row in contents["rewrites"]],
+            contents["facts"],
+        )
     except OSError as error:
         raise PasslabError(f"Cannot read {path}: {error.strerror or error}.") from error
     except DAMAGE as error:

@@ -72,7 +72,10 @@ def test_a_condition_that_no_longer_holds_is_reported(path):
 def test_a_node_that_is_gone_is_reported(path):
     passlab.optimize(parse(SCALED, w=normal(4))).save_rewrites(path)
     run = passlab.replay(parse("(float[3] x) => (y) { y = Tanh(x) }"), path)
-    assert (op_types(run), run.skipped.reason.tolist()) == (["Tanh"], ["its node is not in the graph"])
+    assert (op_types(run), run.skipped.reason.tolist()) == (
+        ["Tanh"],
+        ["its node is not in the graph"],
+    )
 
 
 def test_nothing_is_searched_for(path):
