@@ -55,6 +55,7 @@ class ConvertPrecision(Pass):
         self.to = str(self.narrow)
         self.tolerance = _TOLERANCES.get(self.narrow, self.tolerance)
         self._take_name(f"to_{self.narrow}")
+        self.__doc__ = f"Computes in {self.to} in place of {_WIDE[self.narrow]}."
 
     def apply(self, graph: Rewriter) -> None:
         plan = _Plan(graph, self.narrow, self.keep)

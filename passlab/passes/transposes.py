@@ -188,42 +188,57 @@ def _product(a: Any, b: Any) -> Any:
     return any_of(op.Gemm(a, b, optional(var.c), **var.settings), op.MatMul(a, b))
 
 
+def _no_bias(graph: Rewriter) -> int | None:
+    return None if graph.opset >= 11 else 0
+
+
 @rule(_product(_matrix("a"), _matrix("b")))
 def fold_transpose_into_gemm(
-    a: Tensor, b: Tensor, c: Tensor | None, a_flipped: Any, b_flipped: Any, settings: Any
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None,
+    a_flipped: Any,
+    b_flipped: Any,
+    settings: Any,
+    graph: Rewriter,
 ) -> Any:
     """Gemm(Transpose(a), b) = Gemm(a, b, transA=1), and likewise for b and for MatMul"""
     require(a_flipped or b_flipped, "no operand is transposed")
     settings = dict(settings or {})
     for name, flipped in (("transA", a_flipped), ("transB", b_flipped)):
         settings[name] = int(bool(settings.get(name)) != bool(flipped)) or None
-    return op.Gemm(a, b, c, **settings)
+    return op.Gemm(a, b, c or _no_bias(graph), **settings)
 
 
 _MATRIX_A, _MATRIX_B = (x.where(rank=2, dtype=dtypes.FLOATS) for x in (var.a, var.b))
 
 
 @rule(op.Transpose(_product(_MATRIX_A, _MATRIX_B), perm=[1, 0]))
-def fold_transpose_after_gemm(a: Tensor, b: Tensor, c: Tensor | None, settings: Any) -> Any:
+def fold_transpose_after_gemm(
+    a: Tensor, b: Tensor, c: Tensor | None, settings: Any, graph: Rewriter
+) -> Any:
     """Transpose(a @ b) = Transpose(b) @ Transpose(a), which is one Gemm"""
     require(b.constant is None, "runtimes prepare constant weights only on the right")
     require(c is None or c.constant is not None, "the bias would need a Transpose")
     settings = settings or {}
     flags = {"transA": int(not settings.get("transB")), "transB": int(not settings.get("transA"))}
-    return op.Gemm(b, a, c and np.atleast_2d(c.constant).T.copy(), **settings | flags)
+    bias = np.atleast_2d(c.constant).T.copy() if c else _no_bias(graph)
+    return op.Gemm(b, a, bias, **settings | flags)
 
 
 def transposes() -> Manager:
-    """The transpose optimizer: the rules above and `push_transposes`, until nothing changes."""
+    """The transpose optimizer: joins, pushes and absorbs Transposes until nothing changes."""
     local = [remove_transpose, merge_transposes, fold_transpose, merge_reshape_into_transpose]
     # Last, since a Transpose that has become something else can no longer cancel.
     final = [fold_transpose_into_gemm, fold_transpose_after_gemm, transpose_to_reshape]
     moving = Manager(
         "move_transposes", [RuleSet("join_transposes", local), push_transposes], repeat=True
     )
-    return Manager(
+    manager = Manager(
         "optimize_transposes", [moving, RuleSet("absorb_transposes", final)], repeat=True
     )
+    manager.__doc__ = transposes.__doc__
+    return manager
 
 
 optimize_transposes = transposes()
@@ -243,6 +258,7 @@ class ConvertLayout(Pass):
         if to not in ("channels_last", "channels_first"):
             raise InputError(unknown_name("layout", to, ["channels_last", "channels_first"]))
         self._take_name(f"to_{to}")
+        self.__doc__ = f"Makes a model take and give its images {to.replace('_', '-')}."
         self.to, self.names = to, [names] if isinstance(names, str) else names
 
     def apply(self, graph: Rewriter) -> None:

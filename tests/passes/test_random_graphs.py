@@ -10,7 +10,8 @@ import onnx
 import pytest
 
 import passlab
-from tests.passes.random_graphs import OPSETS, random_model
+from tests.passes.random_builder import OPSETS
+from tests.passes.random_graphs import random_model
 from tests.support import op_counts, oracle
 
 pytest.importorskip("onnxruntime")

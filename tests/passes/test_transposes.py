@@ -222,6 +222,13 @@ def test_near_misses(item, text):
     assert_unchanged(item, text)
 
 
+def test_an_old_gemm_gets_its_bias():
+    model = parse(
+        "(float[2,4] x) => (y) { t = Transpose(x)  p = MatMul(x, t)  y = Transpose(p) }", 9
+    )
+    assert op_types(assert_rewrites(optimize_transposes, model)) == ["Gemm"]
+
+
 def test_a_constant_is_stored_transposed_unless_it_is_shared():
     text = "(float[n,20] x) => (y) {{ t = Transpose(w)  a = MatMul(x, t)  y = MatMul(a, {}) }}"
     run = assert_rewrites("fold_transpose", parse(text.format("t"), w=normal(20, 20)))
