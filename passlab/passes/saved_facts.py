@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
 from collections.abc import Iterator
@@ -20,6 +21,12 @@ from passlab.ops.evaluation import subgraphs
 _SIZE_TYPES = (dtypes.INT64, dtypes.INT32, dtypes.BOOL)
 # No larger constant has a say in any shape.
 _LARGEST_SETTING = 65_536
+_FUNCTIONS = {
+    "min": dims.minimum,
+    "max": dims.maximum,
+    "broadcast": dims.broadcast,
+    "floordiv": dims.floor_divide,
+}
 
 
 def _digest(*parts: Any) -> str:
@@ -128,9 +135,11 @@ class SavedFacts(Facts):
             total: dims.Dim = sum(math.prod(map(self._size, term)) for term in entry)
             return total
         text, function, *arguments = entry
-        if function:
-            return dims._apply(function, map(self._size, arguments))
-        return dims.fresh() if text.startswith("?") else dims.Sym({(dims.Atom(text),): 1})
+        if function in _FUNCTIONS:
+            size = functools.reduce(_FUNCTIONS[function], map(self._size, arguments))
+            return dims.fresh() if size is None else size  # type: ignore[no-any-return]
+        is_named = not function and not text.startswith("?")
+        return dims.Sym({(dims.Atom(text),): 1}) if is_named else dims.fresh()
 
     def _fact(self, code: int, shape: Any, contents: Any = None) -> Fact:
         dtype, shape = (
