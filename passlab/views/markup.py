@@ -148,7 +148,7 @@ def _scaled(value: float, units: Sequence[str]) -> str:
 
 
 def size(nbytes: float) -> str:
-    return _scaled(nbytes, ("B", "kB", "MB", "GB"))
+    return _scaled(nbytes, ("B", "kB", "MB", "GB", "TB"))
 
 
 def duration(seconds: float) -> str:

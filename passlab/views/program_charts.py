@@ -13,7 +13,7 @@ from passlab.devices.program import Program
 from passlab.planner.arena import lifetimes
 from passlab.planner.costs import RATES
 from passlab.views.figures import BLUE, GREY, INK, ORANGE, Chart, bar_chart, new_chart
-from passlab.views.markup import duration, shortened, size
+from passlab.views.markup import duration, plural, shortened, size
 
 _MAX_KINDS = 14
 _MARKERS = "os^Dv<>p"
@@ -25,7 +25,9 @@ def profile_of(program: Program, inputs: Any) -> DataFrame:
         return program.profile(inputs)
     steps, rates = program.steps, RATES[program.device]
     floor_ms = np.maximum(steps.bytes / rates.bytes_per_ms, steps.flops / rates.flops_per_ms)
-    return steps.assign(floor_us=floor_ms * 1e3)
+    steps["floor_us"] = floor_ms * 1e3
+    steps.attrs.update(bytes_per_us=rates.bytes_per_ms / 1e3, flops_per_us=rates.flops_per_ms / 1e3)
+    return steps
 
 
 def launch_times(profile: DataFrame) -> tuple[Any, str]:
@@ -39,7 +41,10 @@ def time(profile: DataFrame) -> Chart:
     times, origin = launch_times(profile)
     kinds = times.groupby(profile.operators).agg(["sum", "count"])
     kinds = kinds.sort_values("sum", ascending=False).head(_MAX_KINDS)
-    rows = [(name, us, f"{duration(us / 1e6)} in {n:,}") for name, us, n in kinds.itertuples()]
+    rows = [
+        (name, us, f"{duration(us / 1e6)}, {plural(n, 'launch')}")
+        for name, us, n in kinds.itertuples()
+    ]
     return bar_chart(rows, f"{origin} microseconds, summed over the launches of each kind")
 
 
@@ -91,13 +96,12 @@ def streams(program: Program) -> Chart:
     return chart.inked()
 
 
-def roofline(profile: DataFrame, device: str) -> Chart:
+def roofline(profile: DataFrame) -> Chart:
     """Launches that do arithmetic, against the roof of a nominal device of this kind."""
     times, origin = launch_times(profile)
     working = profile.assign(us=times)[(profile.flops > 0) & (profile.bytes > 0) & (times > 0)]
     chart, axes = new_chart(3.8)
-    rates = RATES[device]
-    bandwidth, peak = rates.bytes_per_ms * 1e3, rates.flops_per_ms * 1e3
+    bandwidth, peak = (profile.attrs[f"{what}_per_us"] * 1e6 for what in ("bytes", "flops"))
     intensities = [*(working.flops / working.bytes), peak / bandwidth]
     roof = np.array([min(intensities) / 3, peak / bandwidth, max(intensities) * 3])
     nominal = f"nominal roof: {size(bandwidth)}/s, {EngFormatter('FLOP/s')(peak)}"
@@ -124,5 +128,5 @@ CHARTS: dict[str, Any] = {
     "time": lambda program, inputs=None: time(profile_of(program, inputs)),
     "memory": memory,
     "streams": streams,
-    "roofline": lambda program, inputs=None: roofline(profile_of(program, inputs), program.device),
+    "roofline": lambda program, inputs=None: roofline(profile_of(program, inputs)),
 }

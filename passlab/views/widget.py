@@ -10,6 +10,7 @@ from typing import Any
 
 import anywidget
 import traitlets
+from IPython.core.getipython import get_ipython
 from IPython.display import display
 
 from passlab.core.errors import PasslabError
@@ -42,6 +43,23 @@ class View(anywidget.AnyWidget):
         self._lock = threading.RLock()  # JupyterLab delivers clicks on a thread of their own.
         super().__init__(selection=self._page.selection)
         self.on_msg(self._receive)
+        if (shell := get_ipython()) is not None:
+            shell.events.register("post_run_cell", self._catch_up)
+
+    def close(self) -> None:
+        if getattr(self, "comm", None) and (shell := get_ipython()) is not None:
+            shell.events.unregister("post_run_cell", self._catch_up)
+        super().close()
+
+    def _catch_up(self, _: Any = None) -> None:
+        # A view that is busy with a click must not hold up the cell.
+        if self._lock.acquire(blocking=False):
+            try:
+                if self._page.catch_up():
+                    self.selection = self._page.selection
+                    self._send_panes()
+            finally:
+                self._lock.release()
 
     @property
     def run(self) -> Any:

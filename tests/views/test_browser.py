@@ -105,6 +105,10 @@ def test_a_notebook_from_running_to_reopening(chromium, tmp_path):
         view(3).get_by_role("checkbox", name="merge_relus").uncheck()
         expect(view(3)).to_contain_text("72 → 48 nodes (+12 against the first run)")
         assert notebook.python("print(manager.config.is_disabled(merge_relus))") == "True"
+        notebook.python("manager.config.enable(merge_relus)")
+        expect(view(3).get_by_role("checkbox", name="merge_relus")).to_be_checked()
+        view(3).get_by_role("button", name="Run again").click()
+        expect(view(3)).to_contain_text("72 → 36 nodes")
 
         view(4).get_by_role("button", name="Kernels").click()
         view(4).locator(".pl-left button").last.click()

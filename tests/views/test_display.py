@@ -201,7 +201,7 @@ def test_a_program_shows_each_kernel_beside_its_nodes():
     client.ask("select", "n:sign")
     assert client.view.selection == last
     client.ask("colour", "By time")
-    assert "pl-heat3" in client.panes["main"] and "estimated" in client.text("top")
+    assert "pl-heat3" in client.panes["main"] and "estimate" in client.text("top")
     client.ask("launch", str(last))
     assert "gate sign" in client.text("main") and program.steps.kernel[last] in client.text("main")
 

@@ -9,6 +9,7 @@ from passlab.views.graphs.patterns import pattern_diagram
 from passlab.views.graphs.survey import TIMES
 from passlab.views.pages.details import weight_statistics
 from passlab.views.pages.model import ModelPage
+from passlab.views.pages.rule import RulePage
 from tests.support import normal, parse
 from tests.views.samples import boxes, chain, frames, hostile, layers, titles
 
@@ -153,6 +154,14 @@ def test_a_pattern_shows_each_capture_once():
         ("Softmax", "", "axis=-1", "as y"),
     ]
     assert set(diagram.arrows) == {(0, 1), (0, 3), (2, 3), (1, 4), (3, 4), (4, 5)}
+
+
+def test_a_pattern_with_many_forms_starts_with_the_first():
+    forms = any_of(*(op.Relu(op.Neg(var.x) + n) for n in range(4)))
+    page = RulePage(passlab.rule(op.Tanh(forms))(lambda x: x))
+    assert titles(page.picture()) == ["x", "Neg", "Add", "Relu", "Tanh"]
+    assert boxes(page.picture())[3] == ["Relu", "or another form"]
+    assert "All forms" in page.still()[0]
 
 
 @pytest.mark.parametrize("offset", [0, 1e9])

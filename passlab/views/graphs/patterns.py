@@ -10,7 +10,8 @@ from passlab.views.graphs.diagram import Box, Diagram
 from passlab.views.graphs.survey import operands_text, style_of, value_text
 
 
-def pattern_diagram(patterns: Sequence[Any]) -> Diagram:
+def pattern_diagram(patterns: Sequence[Any], all_forms: bool = True) -> Diagram:
+    """Without `all_forms`, each `any_of` is its first choice, with a note of the others."""
     diagram = Diagram(f"The pattern {', '.join(map(repr, patterns))}"[:300], ordered=True)
     places: dict[Any, int] = {}
 
@@ -22,6 +23,10 @@ def pattern_diagram(patterns: Sequence[Any]) -> Diagram:
             elif isinstance(term, Named):
                 places[key] = place(term.pattern)
                 diagram.boxes[places[key]].badge = f"as {term.capture.name}"
+            elif isinstance(term, AnyOf) and not all_forms and isinstance(term.choices[0], Term):
+                places[key] = place(term.choices[0])
+                first = diagram.boxes[places[key]]
+                first.badge = first.badge or "or another form"
             else:
                 box, operands = _box(term)
                 sources = dict.fromkeys(map(place, operands))

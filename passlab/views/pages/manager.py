@@ -14,11 +14,11 @@ from passlab.rewrite.config import name_of
 from passlab.rewrite.manager import Manager, walk
 from passlab.rewrite.passes import Pass
 from passlab.rewrite.run import Run
-from passlab.views.markup import duration, join, muted, table, tag
+from passlab.views.markup import button, duration, join, muted, table, tag
 from passlab.views.pages.changes import signed
 from passlab.views.pages.page import Page, Panes, checked, sheet
 
-_MAX_ROWS = 200
+_MAX_ROWS = 400
 
 
 class ManagerPage(Page):
@@ -56,10 +56,24 @@ class ManagerPage(Page):
         self._manager.config.disable(name)
         self._rerun()
 
-    def _rerun(self) -> None:
-        states = [on for item, _, on in walk(self._manager) if not item.is_group]
+    def on_rerun(self, _: str) -> None:
+        self._rerun()
+
+    def catch_up(self) -> bool:
+        """A run may be long, so after a change from Python it waits to be asked for."""
+        if self._states == list(walk(self._manager)):
+            return False
+        self._forget_run("The passes have changed since the last run.")
+        return True
+
+    def _forget_run(self, reason: str) -> None:
+        self._states = list(walk(self._manager))
+        states = [on for item, _, on in self._states if not item.is_group]
         self.subtitle = f"{sum(states)} of {len(states)} passes on"
-        self.run, self._failure = None, "The run was interrupted."
+        self.run, self._failure = None, reason
+
+    def _rerun(self) -> None:
+        self._forget_run("The run was interrupted.")
         if self._model is None:
             return
         try:
@@ -103,8 +117,8 @@ class ManagerPage(Page):
         return join(tag("div", listed, class_="pl-picture"), picture)
 
     def panes(self) -> Panes:
-        def row(item: Pass, depth: int, on: bool, group_on: bool, effect: str) -> Markup:
-            box = {"type": "checkbox", "checked": on, "disabled": not group_on}
+        def row(at: int, item: Pass, depth: int, on: bool, group_on: bool, effect: str) -> Markup:
+            box = {"type": "checkbox", "data_id": at, "checked": on, "disabled": not group_on}
             return tag(
                 "label",
                 tag("input", data_with=item.name, aria_label=item.name, **box),
@@ -116,10 +130,11 @@ class ManagerPage(Page):
                 title=_about(item) or None,
             )
 
-        tree = join(row(*each) for each in self._rows())
+        tree = join(row(at, *each) for at, each in enumerate(self._rows()))
         if self._model is None:
             return {"bar": self.bar(), "main": sheet(tree)}
-        effect = self.picture() or tag("p", self._failure, role="alert")
+        again = button("rerun", "", "Run again", class_="pl-action")
+        effect = self.picture() or join(tag("p", self._failure, role="alert"), again)
         return {"bar": self.bar(), "left": tree, "main": sheet(effect)}
 
 

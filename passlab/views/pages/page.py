@@ -48,6 +48,10 @@ class Page:
     def act(self, action: str, argument: str) -> None:
         getattr(self, f"on_{action}")(argument)
 
+    def catch_up(self) -> bool:
+        """Called after each cell. Returns whether the subject had changed."""
+        return False
+
     def answers(self) -> Iterator[tuple[Request, Panes]]:
         """What a file must hold to answer clicks with no kernel."""
         return iter(())

@@ -23,6 +23,11 @@ from passlab.views.pages.page import Page, Panes, Request, checked, meter, secti
 
 _HEAT_STEPS = (0.05, 0.2, 0.5)  # Fractions of the slowest step's time.
 _TABS = ("Graph", "Kernels", "Time", "Memory", "Streams", "Roofline")
+_CAPTIONS = {
+    "Memory": "Each rectangle is a tensor: its place in the arena, and the phases that it lives.",
+    "Streams": "The steps of one phase do not depend on each other, and its streams run together.",
+    "Roofline": "A launch under the slope is limited by memory, and under the flat by arithmetic.",
+}
 _COLOURINGS = ("By kernel", "By time")
 _MAX_SOURCE_NODES = 30
 _SYNTAX = {Comment: "pl-muted", Keyword: "pl-keyword", Number: "pl-literal"}
@@ -87,6 +92,8 @@ class ProgramPage(Page):
     def __init__(self, program: Program, inputs: Any = None) -> None:
         self._program, self._profile = program, program_charts.profile_of(program, inputs)
         self._times, self._origin = program_charts.launch_times(self._profile)
+        estimate = self._profile.attrs.get("floor_us", "estimated")
+        self._about_times = f"Times are {estimate if self._origin == 'estimated' else 'measured'}."
         # As in `program.steps`: a row for each launch, and then one for each node run by the host.
         self._steps: list[Step | None] = []
         for plan in program.plans:
@@ -174,30 +181,33 @@ class ProgramPage(Page):
             for position, (row, time) in enumerate(zip(self._rows, self._times, strict=True))
         )
 
-    def _chart(self) -> Any:
-        if self._tab == "Time":
-            return program_charts.time(self._profile)
-        if self._tab == "Roofline":
-            return program_charts.roofline(self._profile, self._program.device)
-        return program_charts.CHARTS[self._tab.lower()](self._program)
+    def _chart(self) -> Markup:
+        timed = {"Time": program_charts.time, "Roofline": program_charts.roofline}.get(self._tab)
+        chart = (
+            timed(self._profile)
+            if timed
+            else program_charts.CHARTS[self._tab.lower()](self._program)
+        )
+        caption = _CAPTIONS.get(self._tab, ""), " ", self._about_times if timed else ""
+        return sheet(chart.svg(), tag("p", muted(caption)))
 
     def panes(self) -> Panes:
         bar, graph = self.bar(tabs(_TABS, self._tab)), self._graph
         if self._tab == "Graph":
-            note = muted(f"Times are {self._origin}.") if graph.colouring == "By time" else None
+            note = muted(self._about_times) if graph.colouring == "By time" else None
             top = join(tabs(_COLOURINGS, graph.colouring, "colour"), graph.tools(), note)
             panes = {**graph.panes(), "bar": bar, "top": top}
             return self._with_launch(next(iter(graph.keys), ""), panes)
         if self._tab not in self._sheets:
             is_list = self._tab == "Kernels"
-            self._sheets[self._tab] = self._listing() if is_list else sheet(self._chart().svg())
+            self._sheets[self._tab] = self._listing() if is_list else self._chart()
         if self._tab != "Kernels" or self._row is None:
             return {"bar": bar, "main": self._sheets[self._tab]}
         return {
             "bar": bar,
             "left": self._sheets[self._tab],
             "main": sheet(self._launch(self._row), self._source(self._row)),
-            "foot": muted(f"Times are {self._origin}."),
+            "foot": muted(self._about_times),
             "selected": [f"launch{self._row}"],
         }
 
@@ -210,7 +220,7 @@ class ProgramPage(Page):
         total = self._times.sum() or 1
         rows = ((*kind, n, us, meter(us / total)) for kind, n, us in kinds.itertuples())
         header = ["implementation", "operators", "launches", f"{self._origin} µs", ""]
-        return join(table(header, rows, 10), picture)
+        return join(table(header, rows, 10), muted(self._about_times), picture)
 
     def answers(self) -> Iterator[tuple[Request, Panes]]:
         yield from (self.answer("launch", str(position)) for position in range(len(self._rows)))

@@ -11,16 +11,19 @@ from markupsafe import Markup
 
 from passlab.graph.model import Model
 from passlab.rewrite.rules import Rule
+from passlab.rewrite.terms import AnyOf, parts
 from passlab.views.graphs.diagram import Box
 from passlab.views.graphs.outline import Outline
 from passlab.views.graphs.patterns import pattern_diagram
-from passlab.views.graphs.svg import draw
-from passlab.views.markup import button, join, muted, plural, table, tag, times
+from passlab.views.graphs.svg import draw, standalone
+from passlab.views.markup import button, image, join, muted, plural, table, tag, times
 from passlab.views.pages.model import ModelPage
 from passlab.views.pages.page import Page, Panes, Request, section, stepper, tabs
 
 _MAX_EXPORTED_OF_A_KIND = 12
+_TABS = ("Model", "Pattern", "All forms")
 _CONTEXT_BOXES = 7
+_MAX_UNTANGLED_BOXES = 10
 
 
 def _docstring(rule: Rule) -> Markup:
@@ -34,12 +37,19 @@ class RulePage(Page):
     def __init__(self, rule: Rule) -> None:
         self._rule, self.title = rule, rule.name
         self.subtitle = "rule" if rule.enabled_by_default else "rule, disabled by default"
+        self._whole = pattern_diagram(rule.patterns)
+        has_choices = any(isinstance(part, AnyOf) for each in rule.patterns for part in parts(each))
+        self._is_tangled = has_choices and len(self._whole.boxes) > _MAX_UNTANGLED_BOXES
 
     def picture(self) -> Markup:
-        return draw(pattern_diagram(self._rule.patterns))
+        return draw(pattern_diagram(self._rule.patterns, all_forms=not self._is_tangled))
 
     def summary(self, picture: Markup | None) -> Markup:
-        return join(_docstring(self._rule), picture)
+        if not self._is_tangled:
+            return join(_docstring(self._rule), picture)
+        whole = image(standalone(draw(self._whole)), "All forms of the pattern")
+        more = tag("details", tag("summary", "All forms"), whole)
+        return join(_docstring(self._rule), picture, more)
 
 
 class _Place(NamedTuple):
@@ -111,14 +121,15 @@ class MatchesPage(ModelPage):
                 yield button("place", positions[0], label, class_="pl-kind", aria_current=current)
 
     def panes(self) -> Panes:
-        chooser = tabs(["Model", "Pattern"], self._tab)
+        chooser = tabs(_TABS, self._tab)
         left = join(
             _docstring(self._rule),
             section("Matches", self._buttons(True)),
             section("Near misses, nearest first", self._buttons(False)),
         )
-        if self._tab == "Pattern":
-            return {"bar": self.bar(chooser), "left": left, "main": RulePage(self._rule).picture()}
+        if self._tab != "Model":
+            pattern = pattern_diagram(self._rule.patterns, all_forms=self._tab == "All forms")
+            return {"bar": self.bar(chooser), "left": left, "main": draw(pattern)}
         panes = {**super().panes(), "bar": self.bar(self.tools(), chooser), "left": left}
         if self._position is not None:
             place = self._places[self._position]
@@ -150,5 +161,5 @@ class MatchesPage(ModelPage):
             yield from (self.answer("place", str(p)) for p in positions[:_MAX_EXPORTED_OF_A_KIND])
         self._position = None
         self.redraw()
-        yield from (self.answer("tab", name) for name in ("Pattern", "Model"))
+        yield from (self.answer("tab", name) for name in reversed(_TABS))
         yield from super().answers()

@@ -26,7 +26,7 @@ const SKELETON = `
 // What tells a control from the others, so that it keeps the focus when its pane is replaced.
 function identity(control) {
   const { className, ariaLabel, dataset } = control;
-  return ariaLabel ?? `${className} ${dataset.do} ${dataset.with}`;
+  return dataset.id ?? ariaLabel ?? `${className} ${dataset.do} ${dataset.with}`;
 }
 
 class Shell {
@@ -90,8 +90,10 @@ class Shell {
     Object.assign(this.panes, panes);
     this.part("problem").textContent = problem;
     for (const name of changed.filter((name) => name !== "main")) this.fill(name);
+    const scrolled = focused?.type === "checkbox" && this.part("sheet")?.scrollTop;
     if (changed.includes("main")) this.canvas.replace(() => this.fill("main"), anchor);
     else this.markSelection();
+    if (scrolled) this.part("sheet").scrollTop = scrolled;
     this.canvas.reveal();
     const slider = this.root.querySelector("input[type=range]");
     if (slider && !this.queue.length) slider.value = this.panes.position;
