@@ -11,23 +11,12 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from passlab.core.frames import DataFrame
 from passlab.devices.program import Program
 from passlab.planner.arena import lifetimes
-from passlab.planner.costs import RATES
 from passlab.views.figures import BLUE, GREY, INK, ORANGE, Chart, bar_chart, new_chart
 from passlab.views.markup import duration, plural, shortened, size
 
 _MAX_KINDS = 14
 _MARKERS = "os^Dv<>p"
 _COLOURS = (BLUE, ORANGE, "#14a38b", "#8b6cef", "#dd9420", GREY)
-
-
-def profile_of(program: Program, inputs: Any) -> DataFrame:
-    if hasattr(program, "profile"):
-        return program.profile(inputs)
-    steps, rates = program.steps, RATES[program.device]
-    floor_ms = np.maximum(steps.bytes / rates.bytes_per_ms, steps.flops / rates.flops_per_ms)
-    steps["floor_us"] = floor_ms * 1e3
-    steps.attrs.update(bytes_per_us=rates.bytes_per_ms / 1e3, flops_per_us=rates.flops_per_ms / 1e3)
-    return steps
 
 
 def launch_times(profile: DataFrame) -> tuple[Any, str]:
@@ -125,8 +114,8 @@ def roofline(profile: DataFrame) -> Chart:
 
 
 CHARTS: dict[str, Any] = {
-    "time": lambda program, inputs=None: time(profile_of(program, inputs)),
+    "time": lambda program, inputs=None: time(program.profile(inputs)),
     "memory": memory,
     "streams": streams,
-    "roofline": lambda program, inputs=None: roofline(profile_of(program, inputs)),
+    "roofline": lambda program, inputs=None: roofline(program.profile(inputs)),
 }

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 import passlab
 from passlab.experiments.results import Bars
 from passlab.planner.arena import lifetimes
-from passlab.views.charts import intervals, plot
+from passlab.views.charts import intervals
 from passlab.views.figures import INK
 from tests.views.samples import cancel_negations, layers, merge_relus, texts
 
@@ -50,18 +50,18 @@ def test_intervals_start_from_the_reference_and_skip_what_is_unknown():
 
 
 def test_the_arena_has_a_rectangle_for_each_tensor(program):
-    rectangles = plot(program, "memory").axes[0].collections[0].get_paths()
+    rectangles = program.plot("memory").axes[0].collections[0].get_paths()
     assert len(rectangles) == len(lifetimes(program.plans[0]))
     assert max(each.vertices[:, 1].max() for each in rectangles) == program.memory.arena_bytes
 
 
 @pytest.mark.parametrize("kind", ["time", "roofline"])
 def test_estimates_are_called_estimates(program, kind):
-    assert any("estimated" in text for text in texts(plot(program, kind).svg()))
+    assert any("estimated" in text for text in texts(program.plot(kind).svg()))
 
 
 def test_a_chart_follows_the_theme_and_saves_like_any_figure(program):
-    figure, file = plot(program, "streams"), io.BytesIO()
+    figure, file = program.plot("streams"), io.BytesIO()
     assert "currentColor" in figure.svg() and INK not in figure.svg()
     figure.savefig(file, format="pdf")
     assert file.getvalue().startswith(b"%PDF")

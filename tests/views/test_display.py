@@ -11,7 +11,7 @@ import pytest
 import passlab
 from passlab import op, var
 from passlab.views.display import mime_bundle
-from tests.support import parse
+from tests.support import normal, parse
 from tests.views import samples
 from tests.views.samples import (
     HOSTILE,
@@ -43,7 +43,7 @@ class Client:
         self.view._handle_custom_msg({"action": action, "argument": argument}, [])
 
     def text(self, pane):
-        return " ".join(re.sub("<[^>]+>", " ", self.panes[pane]).split())
+        return " ".join(re.sub("<[^>]+>", " ", self.panes[pane].replace("<wbr>", "")).split())
 
 
 def manager():
@@ -206,6 +206,13 @@ def test_a_program_shows_each_kernel_beside_its_nodes():
     assert "gate sign" in client.text("main") and program.steps.kernel[last] in client.text("main")
 
 
+def test_times_are_measured_given_inputs():
+    program = passlab.compile(layers(1), device="cpu")
+    client = Client(passlab.view(program, inputs={"x": normal(2, 4)}))
+    client.ask("tab", "Time")
+    assert "measured" in client.text("main") and "estimate" not in client.text("main")
+
+
 @pytest.mark.parametrize("device", [{"device": "cpu"}, {"dry_run": True}], ids=["cpu", "dry"])
 def test_every_tab_of_a_program_with_data_dependent_shapes(device):
     text = """(float[8] x) => (float[1, n] y) {
@@ -224,7 +231,7 @@ def test_an_exported_model_has_a_picture_and_details_for_every_node():
     answers = exported(passlab.view(model))
     for name in model.nodes.name:
         assert f"n:{name}" in boxes(answers[f"select:n:{name}"]["main"])
-        assert name in answers[f"select:n:{name}"]["right"]
+        assert name in answers[f"select:n:{name}"]["right"].replace("<wbr>", "")
 
 
 def test_saving(tmp_path):

@@ -41,6 +41,10 @@ def test_constants_are_folded_into_their_readers_and_shape_arithmetic_is_hidden(
     assert "4 nodes for constants and shapes" in page.omissions()
 
 
+def test_details_reach_the_weight_behind_a_node_that_is_left_out():
+    assert f"w: {weight_statistics(normal(8, 4))}" in reshaping().details("n:MatMul")
+
+
 def test_hidden_nodes_appear_when_asked_for_or_selected():
     asked, selected = reshaping(), reshaping()
     asked.act("plumbing", "")

@@ -124,7 +124,8 @@ class _Half:
         return type_text(found[0].fact(found[1])) if found else ""
 
     def _tensor(self, name: str) -> Box:
-        short = name if len(name) <= 30 else f"…{name[-29:]}"
+        tail = name[-32:]
+        short = name if tail == name else f"…{tail[max(tail.find('/'), 0) :]}"
         return Box("", short, "", self._type(name), "tensor faint", name)
 
     def _box(self, record: NodeRecord, made: set[str]) -> Box:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from typing import Any
 
@@ -28,7 +29,8 @@ def _listed(items: list[Any]) -> Markup:
 
 
 def _name(text: object) -> Markup:
-    return tag("code", shortened(text, 200))
+    parts = re.split("(?<=/)", shortened(text, 200))
+    return tag("code", Markup("<wbr>").join(parts))
 
 
 def _link(node: ir.Node) -> Markup:
@@ -58,6 +60,12 @@ def weight_statistics(array: Any) -> str:
 def _contents(survey: Survey, value: ir.Value) -> str:
     fact = survey.fact(value)
     array = fact.constant if fact.constant is not None else fact.symbols
+    producer = value.producer()
+    if array is None and producer is not None and producer in survey.constants:
+        # Such as a weight behind a Transpose, which the picture leaves out.
+        weight = max(survey.weights(producer), key=lambda v: survey.fact(v).nbytes, default=None)
+        about = weight is not None and weight is not value and _contents(survey, weight)
+        return f"{weight.name}: {about}" if weight and about else ""
     if array is None:
         return ""
     if array.size <= 8:
@@ -68,10 +76,11 @@ def _contents(survey: Survey, value: ir.Value) -> str:
 
 def _tensor(survey: Survey, value: ir.Value, word: str, nodes: list[ir.Node]) -> Markup:
     links = [join(" ", _link(node)) for node in nodes[:_MAX_LISTED]]
+    contents = _contents(survey, value)
     lines = (
         _name(value.name),
         repr(survey.fact(value)),
-        _contents(survey, value) and muted(_contents(survey, value)),
+        contents and muted(contents),
         links and join(muted(word), links, " …" if len(nodes) > _MAX_LISTED else ""),
     )
     return join(tag("div", line) for line in lines if line)

@@ -90,9 +90,9 @@ class ProgramPage(Page):
     """The selection is a row of `program.steps`. Given inputs, times are measured."""
 
     def __init__(self, program: Program, inputs: Any = None) -> None:
-        self._program, self._profile = program, program_charts.profile_of(program, inputs)
+        self._program, self._profile = program, program.profile(inputs)
         self._times, self._origin = program_charts.launch_times(self._profile)
-        estimate = self._profile.attrs.get("floor_us", "estimated")
+        estimate = self._profile.attrs["floor_us"]
         self._about_times = f"Times are {estimate if self._origin == 'estimated' else 'measured'}."
         # As in `program.steps`: a row for each launch, and then one for each node run by the host.
         self._steps: list[Step | None] = []
