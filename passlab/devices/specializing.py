@@ -43,7 +43,7 @@ class _Call(NamedTuple):
     def namespace(self, items: Sequence[Any]) -> Any:
         arrays = (x for item in items for x in (item if isinstance(item, list) else [item]))
         is_there = any(_is_tensor(x) and self.device.is_on_device(x) for x in arrays)
-        return getattr(self.device, "xp", NUMPY) if is_there else NUMPY
+        return self.device.xp if is_there else NUMPY
 
     def delivered(self, item: Any, on_device: bool) -> Any:
         """A result where the caller wants it. The elements of a sequence are copies."""

@@ -74,11 +74,9 @@ class Scan:
 
 def put_in_scratch(views: Sequence[View]) -> None:
     """Places new buffers side by side in the memory that a step has to itself."""
-    if views and "SCRATCH" not in Role.__members__:
-        raise Unsupported("it needs scratch memory")
     offset = 0
     for view in views:
-        view.buffer.role, view.buffer.offset = Role["SCRATCH"], offset
+        view.buffer.role, view.buffer.offset = Role.SCRATCH, offset
         offset += -(-view.buffer.nbytes // ALIGNMENT) * ALIGNMENT
 
 

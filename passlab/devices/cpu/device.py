@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from passlab.devices.device import Arrays, Device, Executable, Stored, naming
-from passlab.kernels.memory import Role, View
+from passlab.kernels.memory import Role, View, array_in
 from passlab.kernels.steps import Step
 from passlab.ops.evaluation import wrong_shape
 from passlab.ops.facts import Array
@@ -17,15 +17,6 @@ from passlab.ops.namespace import NUMPY
 from passlab.planner.plan import Plan
 
 _TIMED_RUNS = 3
-
-
-def array_in(memory: Array, start: int, view: View) -> Array:
-    """A view as an array, given the bytes that hold its buffer from `start` on."""
-    if not view.size:
-        return np.empty(view.shape, view.dtype)
-    size = view.dtype.itemsize
-    strides = [stride * size for stride in view.strides]
-    return np.ndarray(view.shape, view.dtype, memory, start + view.offset * size, strides)
 
 
 def _read_only(arrays: dict[ir.Value, Array]) -> dict[ir.Value, Array]:
@@ -49,7 +40,9 @@ class CpuExecutable(Executable):
         self._arena = np.empty(plan.memory.arena_bytes, np.uint8)
         self._weights: list[Stored] = []
         self._inputs, self._outputs = self._arrays(plan.inputs), self._arrays(plan.outputs)
-        self._steps = [(s, _read_only(self._arrays(s.inputs)), self._arrays(s.outputs)) for s in plan.steps]
+        self._steps = [
+            (s, _read_only(self._arrays(s.inputs)), self._arrays(s.outputs)) for s in plan.steps
+        ]
 
     def _arrays(self, views: Mapping[Array, View]) -> dict[Array, Array]:
         return {key: self._array(view) for key, view in views.items()}
