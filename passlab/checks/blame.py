@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from passlab.checks.inputs import given_inputs
 from passlab.checks.reduction import reduce
 from passlab.checks.verification import Baseline, Verdict, allowed_loss, restricted
 from passlab.core.errors import PasslabError, VerificationError
+from passlab.passes import catalog
 from passlab.rewrite.records import Rewrite
 from passlab.rewrite.run import Run
 
@@ -40,21 +40,39 @@ def _stretches(run: Run) -> Iterator[tuple[int, int]]:
     yield start, len(run.log)
 
 
-def _bisect(run: Run, baseline: Baseline, verdict: Verdict, start: int, end: int) -> int:
-    """The number of a rewrite before which the model is right, and after which it is wrong."""
-    failing = [case for case in baseline.cases if case.inputs is verdict.inputs]
+class _Bisection:
+    """Closes in on one rewrite: the model is right after `good`, and wrong after `bad`."""
 
-    def narrow(good: int, bad: int, stops: Sequence[int]) -> tuple[int, int]:
-        def is_wrong(number: int) -> bool:
-            return not baseline.judge(run.model_after(number), failing)
+    def __init__(self, run: Run, baseline: Baseline, verdict: Verdict, start: int, end: int):
+        self._run, self._baseline = run, baseline
+        self._failing = [case for case in baseline.cases if case.inputs is verdict.inputs]
+        self.good, self.before = start, baseline.model
+        self.bad, self.after, self.verdict = end, run.model_after(end), verdict
 
-        at = bisect.bisect_left(stops, True, key=is_wrong)
-        return stops[at - 1] if at else good, stops[at] if at < len(stops) else bad
+    def _probe(self, number: int) -> None:
+        if self.good < number < self.bad:
+            model = self._run.model_after(number)
+            if verdict := self._baseline.judge(model, self._failing):
+                self.good, self.before = number, model
+            else:
+                self.bad, self.after, self.verdict = number, model, verdict
 
-    # Between its own edits a sound pass may leave the model wrong, so the pass is found first.
-    ends = sorted({span.last_rewrite for span in run.spans if start < span.last_rewrite < end})
-    good, bad = narrow(start, end, ends)
-    return narrow(good, bad, range(good + 1, bad))[1]
+    def _halve(self, stops: Iterable[int]) -> None:
+        while stops := [number for number in stops if self.good < number < self.bad]:
+            self._probe(stops[len(stops) // 2])
+
+    def finish(self) -> None:
+        # A probe takes a run and a load of the model, so the likeliest places go first: around
+        # the first pass that is the user's own, and then a pass's first rewrite.
+        ours = list(catalog().values())
+        changed = [span for span in self._run.spans if span.changed]
+        for span in [span for span in changed if not span.is_group and span.item not in ours][:1]:
+            self._probe(span.first_rewrite)
+            self._probe(span.last_rewrite)
+        # Between its own edits a sound pass may leave the model wrong, so the pass is found first.
+        self._halve(sorted({span.last_rewrite for span in changed}))
+        self._probe(self.good + 1)
+        self._halve(range(self.good, self.bad))
 
 
 def _last_to_touch(run: Run, verdict: Verdict) -> Rewrite:
@@ -74,20 +92,17 @@ def _last_to_touch(run: Run, verdict: Verdict) -> Rewrite:
 def _accusation(
     run: Run, baseline: Baseline, verdict: Verdict, start: int, end: int
 ) -> VerificationError:
+    search, doubt = _Bisection(run, baseline, verdict, start, end), ""
     try:
-        rewrite = run.log[_bisect(run, baseline, verdict, start, end) - 1]
-        before, after = run.model_after(rewrite.number - 1), run.model_after(rewrite.number)
-        failing = [case for case in baseline.cases if case.inputs is verdict.inputs]
-        verdict = baseline.explain(after, baseline.judge(after, failing))
-        doubt = ""
+        search.finish()
     except PasslabError:
-        before, verdict = baseline.model, baseline.explain(run.model_after(end), verdict)
-        rewrite = _last_to_touch(run, verdict)
         doubt = " The passes act differently each time they run, so this is the likeliest rewrite."
+    verdict = baseline.explain(search.after, search.verdict)
+    rewrite = _last_to_touch(run, verdict) if doubt else run.log[search.bad - 1]
     turn = (rewrite.manager, rewrite.pass_name)
     culprit = next(s.item for s in run.spans if s.item and (s.manager, s.name) == turn)
     suspects = {rewrite.node, *(node.name for node in rewrite.removed)}
-    example = reduce(before, culprit, suspects, verdict)
+    example = reduce(search.before, culprit, suspects, verdict)
     count = example.model.node_count
     error = VerificationError(
         f"Pass {rewrite.pass_name!r} made the model wrong in rewrite {rewrite.number} of "

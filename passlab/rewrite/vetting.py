@@ -75,7 +75,7 @@ def _rebuilds(
         return old is new
     a, b = old.producer(), new.producer()
     if b is None or b not in draft.nodes:
-        if is_result and not (is_op(a, "Constant") and new in draft.constants):
+        if new not in draft.constants or (is_result and not is_op(a, "Constant")):
             return False
         before, after = facts[old].constant, facts[new].constant
         return before is not None and after is not None and same_array(before, after)
