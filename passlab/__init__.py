@@ -1,11 +1,13 @@
 """Write graph optimization passes for ONNX models, check them, run the result and compare speeds.
 
-Names are imported on first use, so that importing passlab costs next to nothing.
+Importing passlab loads the graph and the pass framework. All else is imported on first use.
 """
 
 from __future__ import annotations
 
 import importlib
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
@@ -111,3 +113,8 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+# The command parses its arguments first, so that `passlab --help` does not wait for onnx.
+if os.path.basename(sys.argv[0] if sys.argv else "") not in ("passlab", "passlab.exe", "-m"):
+    importlib.import_module("passlab.rewrite.manager")

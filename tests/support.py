@@ -9,6 +9,7 @@ import onnx.parser
 
 import passlab
 from passlab.devices.onnxruntime import OnnxRuntime
+from tests.planner.checker import check_plan
 
 
 def parse(text, opset=17, **weights):
@@ -24,6 +25,12 @@ def parse(text, opset=17, **weights):
 
 def normal(*shape, seed=0, dtype=np.float32):
     return np.asarray(np.random.default_rng([seed, *shape]).normal(size=shape), dtype)
+
+
+def noise(model):
+    """Inputs for a model whose inputs are floats of fixed shapes."""
+    inputs = enumerate(passlab.load(model).inputs.items())
+    return {name: normal(*fact.shape, seed=i, dtype=fact.dtype) for i, (name, fact) in inputs}
 
 
 def op_types(model):
@@ -64,6 +71,8 @@ def assert_runs(model, inputs, device, tolerance=1e-4, **options):
     program, want = passlab.compile(model, device=device, **options), oracle(model, inputs)
     assert_close(program(inputs), want, tolerance)
     assert_close(program(inputs), want, tolerance)
+    for plan in program.plans:
+        check_plan(plan)
     # The safety net must not hide a wrong library call from the tests.
     notes = [note for plan in program.plans for s in plan.steps for note in s.passed_over.values()]
     assert not any("differs" in note for note in notes), notes

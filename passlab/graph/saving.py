@@ -16,7 +16,7 @@ from passlab.core.errors import PasslabError
 from passlab.core.files import replacing
 from passlab.graph import weights, wire
 from passlab.graph.loading import TEXT_SUFFIXES, pointing_at
-from passlab.graph.weights import Weight
+from passlab.graph.weights import Weight, flattened
 
 # protobuf cannot parse more.
 MAX_FILE_BYTES = 2**31 - 1
@@ -34,6 +34,9 @@ class _Payload:
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     proto = ir.serde.serialize_model(model)
     _drop_weight_annotations(proto.graph)
+    for opset in proto.opset_import:
+        if not opset.domain:
+            opset.ClearField("domain")
     return proto
 
 
@@ -100,7 +103,7 @@ def _write(path: Path, chunks: Iterable[bytes | _Payload]) -> None:
             elif chunk.weight.dtype.bitwidth < 8:
                 file.write(chunk.weight.tobytes())
             else:
-                file.write(chunk.weight.raw.ravel().view("u1"))
+                file.write(flattened(chunk.weight.raw).view("u1"))
 
 
 def save(model: ir.Model, path: Path, external_data: bool | None) -> None:

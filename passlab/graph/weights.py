@@ -13,6 +13,8 @@ from passlab.graph.structure import all_graphs
 from passlab.ops import dtypes
 from passlab.ops.facts import Array
 
+_STRIP = 16
+
 # While a model is being saved, this returns the bytes that stand in for a weight.
 stand_in: contextvars.ContextVar[Callable[[Weight], bytes | None] | None] = contextvars.ContextVar(
     "stand_in", default=None
@@ -33,6 +35,16 @@ class Weight(ir.Tensor[Any]):
     def tobytes(self) -> bytes:
         substitute = stand_in.get()
         return (substitute and substitute(self)) or super().tobytes()
+
+
+def flattened(array: Array) -> Array:
+    """The elements in order. A transposed matrix is copied in strips that stay in the cache."""
+    if array.ndim != 2 or array.flags.c_contiguous:
+        return array.ravel()
+    copy = np.empty(array.shape, array.dtype)
+    for start in range(0, array.shape[1], _STRIP):
+        copy[:, start : start + _STRIP] = array[:, start : start + _STRIP]
+    return copy.ravel()
 
 
 def tensor_of(array: Array) -> Any:

@@ -16,7 +16,7 @@ from passlab.ops.indexing import Concat
 from passlab.ops.products import Gemm, MatMul
 from passlab.ops.views import Transpose
 from passlab.planner.builder import Builder, Stage
-from passlab.planner.operands import required_order
+from passlab.planner.operands import is_library_call, required_order
 from passlab.planner.plan import Plan
 
 _KEEP_LAYOUT = (Kind.ELEMENTWISE, Kind.WINDOW, Kind.MOVE, Kind.ROWS)
@@ -99,7 +99,7 @@ def _wish(operation: Operation, position: int, rank: int, plan: Plan) -> Order |
     node, kind = operation.node, _kind(operation)
     if node in plan.fused_into:
         return None
-    if kind is Kind.PRODUCT:
+    if is_library_call(operation) and node.op_type != "Attention":
         return required_order(operation, position, rank, plan) or plain_order(rank)
     wanted = plan.orders.get(node.outputs[0])
     if isinstance(operation.operator, Transpose) and node in plan.aliases:

@@ -18,7 +18,10 @@ Views = dict[ir.Value, View]
 
 def is_library_call(operation: Operation) -> bool:
     operator = operation.operator
-    return operator is not None and (operator.kind is Kind.PRODUCT or operator.name == "Attention")
+    if operator is None:
+        return False
+    is_plain_product = gemm.is_product(operator) and len(operation.operands) == 2
+    return is_plain_product or operator.kind is Kind.PRODUCT or operator.name == "Attention"
 
 
 def _image_order(node: ir.Node, rank: int, plan: Plan) -> Order:
