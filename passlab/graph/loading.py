@@ -21,7 +21,7 @@ from google.protobuf.message import DecodeError
 
 from passlab.core.errors import ModelError
 from passlab.graph import wire
-from passlab.graph.structure import all_nodes, sort_and_check
+from passlab.graph.structure import all_graphs, all_nodes, defined_values, sort_and_check
 from passlab.graph.weights import Weight, convert_tensors
 
 TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
@@ -57,10 +57,14 @@ def _explaining(source: object) -> Iterator[None]:
         TypeError,
         ir.serde.SerdeError,
     ) as error:
-        cause: BaseException = error
-        while isinstance(cause, ir.serde.SerdeError) and cause.__cause__:
-            cause = cause.__cause__
-        raise ModelError(f"Cannot load {source}: {str(cause).rstrip('.')}.") from error
+        raise ModelError(f"Cannot load {source}: {root_cause(error)}.") from error
+
+
+def root_cause(error: BaseException) -> str:
+    """onnx-ir wraps an error once for each level of the model."""
+    while isinstance(error, ir.serde.SerdeError) and error.__cause__:
+        error = error.__cause__
+    return str(error).rstrip(".")
 
 
 @contextlib.contextmanager
@@ -159,6 +163,7 @@ def _from_proto(proto: onnx.ModelProto, stream: BinaryIO | None, path: Path | No
     model = ir.serde.deserialize_model(proto)
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    _check_names(model)
     sort_and_check(model.graph)
 
     def read(tensor: Any) -> Weight:
@@ -171,6 +176,16 @@ def _from_proto(proto: onnx.ModelProto, stream: BinaryIO | None, path: Path | No
 
     convert_tensors(model, read)
     return model
+
+
+def _check_names(model: ir.Model) -> None:
+    """protobuf gives bytes for a string that is not UTF-8."""
+    for graph in all_graphs(model.graph):
+        names: list[object] = [value.name for value in defined_values(graph)]
+        names += [text for node in graph for text in (node.name, node.op_type, node.domain)]
+        if bytes in set(map(type, names)):
+            name = next(name for name in names if isinstance(name, bytes))
+            raise ModelError(f"the name {name!r} is not UTF-8, so the file is damaged")
 
 
 def _with_dense_initializers(proto: onnx.ModelProto) -> onnx.ModelProto:

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from passlab.core.errors import PasslabError
 from passlab.core.files import replacing
 from passlab.graph import weights, wire
-from passlab.graph.loading import TEXT_SUFFIXES, pointing_at
+from passlab.graph.loading import TEXT_SUFFIXES, pointing_at, root_cause
 from passlab.graph.weights import Weight, flattened
 
 # protobuf cannot parse more.
@@ -32,7 +32,10 @@ class _Payload:
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
-    proto = ir.serde.serialize_model(model)
+    try:
+        proto = ir.serde.serialize_model(model)
+    except ir.serde.SerdeError as error:
+        raise PasslabError(f"Cannot serialize the model: {root_cause(error)}.") from error
     _drop_weight_annotations(proto.graph)
     for opset in proto.opset_import:
         if not opset.domain:

@@ -181,7 +181,7 @@ def test_the_emulator_notices_planted_faults(emulator):
     faults = {
         "if (threadIdx.x < 32) __syncthreads();": "returns before a barrier",
         "if (threadIdx.x % 2) out[0] = __shfl_xor_sync(~0u, 1.0f, 1);": "reaches a shuffle",
-        "struct alignas(16) P { float x[4]; }; *(P*)(out + 1 + threadIdx.x % 2) = P{};": "misaligned",
+        "struct alignas(16) P { float x; }; *(P*)(out + 1 + threadIdx.x % 2) = P{};": "misaligned",
     }
     for body, message in faults.items():
         with pytest.raises(KernelFault, match=message):

@@ -52,7 +52,8 @@ GRAPHS = {
     ),
     "conv grouped": graph(
         {"x": "2,6,7,9", "r": "2,4,4,5"},
-        'c = Conv<group=2, strides=[2,2], auto_pad="SAME_LOWER">(x, w, b) s = Add(c, r) y = Relu(s)',
+        """c = Conv<group=2, strides=[2,2], auto_pad="SAME_LOWER">(x, w, b)
+        s = Add(c, r) y = Relu(s)""",
         w=normal(4, 3, 2, 3),
         b=normal(4),
     ),
@@ -75,10 +76,13 @@ def test_library_calls(name, precision, level, cuda):
 def attention(queries=37, keys=70, size=16, width=None, groups=4, mask=None, **attributes):
     inputs = {"q": f"2,4,{queries},{size}", "k": f"2,{groups},{keys},{size}"}
     inputs["v"] = f"2,{groups},{keys},{width or size}"
-    weights = {} if mask is None else {"mask": mask}
     listed = ", ".join(f"{name}={value}" for name, value in attributes.items())
-    node = f"y = Attention{f'<{listed}>' if listed else ''}({', '.join([*inputs, *weights])})"
-    return graph(inputs, node, 23, **weights)
+    call = f"y = Attention{f'<{listed}>' if listed else ''}"
+    if mask is None:
+        return graph(inputs, f"{call}(q, k, v)", 23)
+    # ONNX Runtime wants a mask that has a row for each query.
+    nodes = f"rows = Expand(mask, shape) {call}(q, k, v, rows)"
+    return graph(inputs, nodes, 23, mask=mask, shape=np.int64([queries, keys]))
 
 
 PADDING = np.where(np.arange(70) < np.reshape([70, 20], (2, 1, 1, 1)), 0, np.finfo("f").min)

@@ -18,7 +18,7 @@ enum State { READY, AT_SHUFFLE, AT_BARRIER, DONE };
 constexpr unsigned WARP = 32, MAX_THREADS = 1024, STACK_BYTES = 128 << 10;
 
 struct Fiber { jmp_buf registers; State state; bool exists; } fibers[MAX_THREADS];
-jmp_buf scheduler;
+jmp_buf scheduler, launcher;
 void (*kernel)(Argument*);
 Argument* arguments;
 unsigned long long offered[WARP], exchanged[WARP];
@@ -78,7 +78,6 @@ void run_block(bool reverse) {
     if (done == blockDim.x) return;
     if (done && !problem) problem = "a thread returns before a barrier";
   }
-  for (Fiber& fiber : fibers) fiber.exists = false;
 }
 
 }  // namespace
@@ -94,7 +93,10 @@ unsigned long long emulator_shuffle(unsigned long long bits, unsigned source_lan
 }
 
 // Kernels are built with -fsanitize=alignment, which calls this.
-void __ubsan_handle_type_mismatch_v1(void*, void*) { problem = "a misaligned access"; }
+void __ubsan_handle_type_mismatch_v1(void*, void*) {
+  problem = "a misaligned access";
+  _longjmp(launcher, 1);  // The access itself could crash the process.
+}
 
 // Returns what went wrong, or null.
 const char* emulator_launch(void (*entry)(Argument*), Argument* given, unsigned grid,
@@ -102,6 +104,7 @@ const char* emulator_launch(void (*entry)(Argument*), Argument* given, unsigned 
                             unsigned long shared_bytes) {
   kernel = entry, arguments = given, problem = nullptr;
   gridDim = {grid, 1, 1}, blockDim = {block, 1, 1};
+  _setjmp(launcher);
   for (unsigned i = 0; i < grid && !problem; ++i) {
     blockIdx.x = nth(i, grid, reverse);
     if (cooperative) {
@@ -111,6 +114,8 @@ const char* emulator_launch(void (*entry)(Argument*), Argument* given, unsigned 
       for (unsigned j = 0; j < block; ++j) threadIdx.x = nth(j, block, reverse), entry(given);
     }
   }
+  if (problem)
+    for (Fiber& fiber : fibers) fiber.exists = false;
   return problem;
 }
 }

@@ -27,9 +27,9 @@ def test_a_damaged_file_is_refused_or_read_as_onnx_reads_it(edits, length):
         data[position] = byte
     data = bytes(data[:length])
     try:
-        theirs = passlab.load(onnx.load_from_string(data))
+        theirs = passlab.load(onnx.load_from_string(data)).to_onnx()
     except (DecodeError, passlab.PasslabError):
         with pytest.raises(passlab.PasslabError):
-            passlab.load(data)
+            passlab.load(data).to_onnx()
     else:
-        assert passlab.load(data).to_onnx() == theirs.to_onnx()
+        assert passlab.load(data).to_onnx() == theirs

@@ -22,6 +22,7 @@ from passlab.kernels.steps import Unsupported
 from passlab.ops.facts import Array
 from passlab.ops.namespace import Namespace
 from passlab.planner.scheduling import MAX_STREAMS
+from passlab.rewrite.manager import collector_paused
 
 Action = Callable[[], None]
 
@@ -215,11 +216,13 @@ class CupyDriver:
 
     def capture(self, work: Action) -> Action:
         stream = self._streams[0]
-        stream.begin_capture()
-        try:
-            work()
-        finally:
-            graph = stream.end_capture()
+        # Collecting an old program destroys its handles, which synchronizes and ruins a capture.
+        with collector_paused():
+            stream.begin_capture()
+            try:
+                work()
+            finally:
+                graph = stream.end_capture()
         return functools.partial(graph.launch, stream)
 
     def milliseconds(self, work: Callable[[], object]) -> float:
