@@ -139,7 +139,8 @@ class Notebook:
         self.command("notebook:run-all-cells")
 
     def cell(self, position):
-        cell = self.page.locator(".jp-NotebookPanel:visible .jp-CodeCell").nth(position)
+        panel = self.page.evaluate(f"{self.WIDGET}.id")
+        cell = self.page.locator(f'[id="{panel}"] .jp-CodeCell').nth(position)
         cell.scroll_into_view_if_needed()
         return cell
 

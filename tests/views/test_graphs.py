@@ -42,7 +42,9 @@ def test_constants_are_folded_into_their_readers_and_shape_arithmetic_is_hidden(
 
 
 def test_details_reach_the_weight_behind_a_node_that_is_left_out():
-    assert f"w: {weight_statistics(normal(8, 4))}" in reshaping().details("n:MatMul")
+    text = "(float[n, 40] x) => (float[n, 80] y) { t = Transpose(w)  y = MatMul(x, t) }"
+    page = ModelPage(passlab.load(parse(text, w=normal(80, 40))))
+    assert weight_statistics(normal(80, 40)) in page.details("n:MatMul")
 
 
 def test_hidden_nodes_appear_when_asked_for_or_selected():

@@ -65,7 +65,7 @@ def _contents(survey: Survey, value: ir.Value) -> str:
         # Such as a weight behind a Transpose, which the picture leaves out.
         weight = max(survey.weights(producer), key=lambda v: survey.fact(v).nbytes, default=None)
         about = weight is not None and weight is not value and _contents(survey, weight)
-        return f"{weight.name}: {about}" if weight and about else ""
+        return f"as stored: {about}" if about else ""
     if array is None:
         return ""
     if array.size <= 8:

@@ -5,7 +5,9 @@ function render({ model, el }) {
   const hideStill = element("style");
   shell.root.append(hideStill);
   const receive = ({ panes, problem, still }) => {
-    hideStill.textContent = `.${still} { display: none; }`;
+    // A copy of this notebook that is open beside it has the same still, and no widget.
+    const beside = `.jp-OutputArea:has(.pl-live) .${still}, .${still}:not(.jp-OutputArea *)`;
+    hideStill.textContent = `${beside} { display: none; }`;
     shell.root.classList.add("pl-live");
     shell.update(panes, problem);
   };
