@@ -28,6 +28,9 @@ _HEADS_FIRST = [0, 2, 1, 3]
 _NEGLIGIBLE = -1e8
 
 
+_QKV = "(float[2,2,3,4] q, float[2,2,3,4] k, float[2,2,3,4] v) => (y) "
+
+
 def _scaled(x: Term, name: str) -> Term:
     factor, divisor = (getattr(const, f"{name}_{role}").scalar for role in ("times", "over"))
     return any_of(x * factor, x / divisor, x)
@@ -99,7 +102,14 @@ def _masking(found: Any, graph: Rewriter) -> dict[str, Any]:
     }
 
 
-@rule(_weights() @ var.v)
+@rule(
+    _weights() @ var.v,
+    examples=[
+        _QKV
+        + """{ t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(q, t) w = Softmax<axis=-1>(s)
+        y = MatMul(w, v) }"""
+    ],
+)
 @rounds_differently
 def fuse_attention(graph: Rewriter, **captures: Any) -> Any:
     """Softmax(scale * q @ k' + mask) @ v = Attention(q, k, v, mask)"""
@@ -122,7 +132,10 @@ def fuse_attention(graph: Rewriter, **captures: Any) -> Any:
 _MASK = optional(var.mask)
 
 
-@rule(op.Attention(_scaled(var.q, "q"), _scaled(var.k, "k"), var.v, _MASK, **var.settings))
+@rule(
+    op.Attention(_scaled(var.q, "q"), _scaled(var.k, "k"), var.v, _MASK, **var.settings),
+    examples=[_QKV + "<float c = {0.7}> { t = Mul(q, c) y = Attention(t, k, v) }"],
+)
 @rounds_differently
 def fold_attention_scale(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, settings: dict[str, Any], **factors: Any
@@ -147,7 +160,14 @@ _SWAPPED = [0, 1, 3, 2]
 _KEYS = any_of(_repeated("k"), op.Transpose(_repeated("k"), perm=_SWAPPED).named("turned"))
 
 
-@rule(op.Attention(var.q.where(rank=4), _KEYS, _repeated("v"), _MASK, **var.settings))
+@rule(
+    op.Attention(var.q.where(rank=4), _KEYS, _repeated("v"), _MASK, **var.settings),
+    examples=[
+        """(float[1,4,3,2] q, float[1,2,1,3,2] x) => (y)
+        <int64[3] times = {2, 1, 1}, int64[4] shape = {1, 4, 3, 2}>
+        { e = Expand(x, times) r = Reshape(e, shape) y = Attention(q, r, r) }"""
+    ],
+)
 def share_attention_heads(
     q: Tensor,
     k: Tensor,
@@ -172,7 +192,10 @@ def share_attention_heads(
     return op.Attention(q, keys, values, mask, **settings)
 
 
-@rule(op.Attention(var.q, var.k, var.v, var.mask, **var.settings))
+@rule(
+    op.Attention(var.q, var.k, var.v, var.mask, **var.settings),
+    examples=[_QKV + "<bool[3,3] m = {1,0,0, 1,1,0, 1,1,1}> { y = Attention(q, k, v, m) }"],
+)
 def mark_causal_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor, settings: dict[str, Any], graph: Rewriter
 ) -> Any:
@@ -208,7 +231,12 @@ def _joined(x: Tensor, cos: Tensor | None = None, sin: Any = None, how: Any = No
             **var.settings,
         ).named("y"),
         perm=_HEADS_FIRST,
-    )
+    ),
+    examples=[
+        _QKV
+        + """{ t = Transpose<perm=[0,2,1,3]>(q) a = Attention(t, t, t)
+        y = Transpose<perm=[0,2,1,3]>(a) }"""
+    ],
 )
 def absorb_attention_transposes(
     q: Tensor,

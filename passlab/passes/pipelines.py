@@ -7,6 +7,7 @@ from typing import Any
 
 from passlab.graph import interface
 from passlab.graph.model import ModelLike
+from passlab.graph.shapes import annotate
 from passlab.passes.opsets import ConvertOpset
 from passlab.passes.siblings import MergeSiblingMatmuls
 from passlab.passes.transposes import transposes
@@ -197,6 +198,9 @@ class SetInterface(Pass):
             if self.shapes:
                 interface.pin_shapes(graph.ir, self.shapes)
                 graph.resynchronize()
+                for value in graph.ir.graph.outputs:
+                    if graph.facts[value].is_static:
+                        annotate(value, graph.facts[value])
             if self.outputs is not None:
                 interface.keep_outputs(graph, self.outputs)
 

@@ -22,6 +22,10 @@ from passlab.rewrite.terms import Tensor, Term, op, require, var
 _KEEP_HALVES = ("Cos", "Sin", "Cast", "Mul", "Expand", "Slice", "Gather", "Transpose", *RESHAPES)
 
 
+_EXAMPLE = """(float[2,3,5,4] x, float[5,2] angles) => (y) <int64[2] halves = {2, 2}> {
+    a, b = Split<axis=-1>(x, halves)"""
+
+
 def _repeats_itself(x: Tensor, axis: int, graph: Rewriter) -> bool:
     """Whether the two halves of an axis, which is counted from the end, are equal."""
     if x.rank < -axis or x.shape[axis] == 1:
@@ -91,7 +95,14 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, graph: Rewriter) -> Term:
     return op.Reshape(rotated, [0, 0, heads, size])
 
 
-@rule(var.x * var.cos + op.Concat(-var.second, var.first, axis=-1) * var.sin)
+@rule(
+    var.x * var.cos + op.Concat(-var.second, var.first, axis=-1) * var.sin,
+    examples=[
+        _EXAMPLE
+        + """ twice = Concat<axis=-1>(angles, angles) c = Cos(twice) s = Sin(twice)
+        n = Neg(b) r = Concat<axis=-1>(n, a) p = Mul(x, c) q = Mul(r, s) y = Add(p, q) }"""
+    ],
+)
 @rounds_differently
 def fuse_rotary_embedding(
     x: Tensor, first: Tensor, second: Tensor, cos: Tensor, sin: Tensor, graph: Rewriter
@@ -109,7 +120,12 @@ def fuse_rotary_embedding(
         var.first * var.cos - var.second * var.sin,
         var.second * var.cos + var.first * var.sin,
         axis=-1,
-    )
+    ),
+    examples=[
+        _EXAMPLE
+        + """ c = Cos(angles) s = Sin(angles) ac = Mul(a, c) bs = Mul(b, s) bc = Mul(b, c)
+        as = Mul(a, s) p = Sub(ac, bs) q = Add(bc, as) y = Concat<axis=-1>(p, q) }"""
+    ],
 )
 @rounds_differently
 def fuse_rotary_halves(
