@@ -75,6 +75,7 @@ class Facts(dict[ir.Value, Fact]):
     def __init__(self, model: ir.Model, inputs: Mapping[str, Fact] | None = None) -> None:
         self._opsets = model.opset_imports
         self._stale: set[ir.Node] = set()
+        self._origins: dict[dims.Dim, ir.Value] = {}  # Where each unknown size first appeared.
         self.errors: dict[ir.Node, str] = {}
         for value in model.graph.inputs:
             self._set(value, (inputs or {}).get(value.name or "") or declared(value))
@@ -123,12 +124,17 @@ class Facts(dict[ir.Value, Fact]):
         if fact.shape is not None and None in fact.shape:
             known = old.shape if old and old.shape and old.rank == fact.rank else None
             sizes = (
-                size if size is not None else known[axis] if known else dims.fresh()
+                size if size is not None else known[axis] if known else self._fresh_size(value)
                 for axis, size in enumerate(fact.shape)
             )
             fact.shape = tuple(sizes)
         self[value] = fact
         return old is None or not _same(old, fact)
+
+    def _fresh_size(self, value: ir.Value) -> dims.Sym:
+        size = dims.fresh()
+        self._origins[size] = value
+        return size
 
     def _either_branch(self, node: ir.Node) -> list[Fact]:
         def either(a: Fact, b: Fact) -> Fact:
@@ -156,7 +162,12 @@ class Facts(dict[ir.Value, Fact]):
             after.shape = before.shape
         elif after.rank == before.rank:
             pairs = zip(after.shape, before.shape, strict=True)
-            after.shape = tuple(n if dims.is_named(n) else m for n, m in pairs)
+            after.shape = tuple(
+                m
+                if not dims.is_named(n) and (dims.is_named(m) or self._origins.get(n) is new)
+                else n
+                for n, m in pairs
+            )
 
     def forget(self, node: ir.Node) -> None:
         self.errors.pop(node, None)

@@ -11,11 +11,9 @@ from passlab.graph.shapes import annotate, contradicts
 from passlab.graph.structure import all_graphs, is_op, use_count
 from passlab.ops import lookup
 from passlab.ops.evaluation import RANDOM, subgraphs
-from passlab.passes.settings import attributes
 from passlab.rewrite import direct_edits
 from passlab.rewrite.passes import graph_pass
 from passlab.rewrite.rewriter import Rewriter
-from passlab.rewrite.terms import op
 
 
 @graph_pass(uses_editor_only=True)
@@ -35,10 +33,10 @@ def remove_dead_outputs(graph: Rewriter) -> None:
     """Drops optional results that nothing reads, such as the indices of a MaxPool."""
     for node in graph.find("MaxPool", "LayerNormalization", "Unique", "LSTM", "GRU", "RNN"):
         read = [index for index, value in enumerate(node.outputs) if use_count(value)]
-        if read and read[-1] + 1 < len(node.outputs):
-            call = getattr(op, node.op_type)(*node.inputs, **attributes(node))
-            kept = call.outputs(read[-1] + 1)
-            graph.replace(node, [term if i in read else None for i, term in enumerate(kept)])
+        if read and read[-1] + 1 < len(node.outputs) and graph.allows(node):
+            with graph.rewrite(node):
+                node.resize_outputs(read[-1] + 1)
+                graph.rewired.append(node)
 
 
 @graph_pass(uses_editor_only=True)

@@ -103,9 +103,7 @@ def fuse_rms_norm(
 
 
 _LENGTH = op.ReduceL2(_X, axes=var.axes)
-_FLOORED = any_of(
-    op.Clip(_LENGTH, const.floor.scalar), op.Max(_LENGTH, const.floor.scalar), _LENGTH
-)
+_FLOORED = any_of(op.Clip(_LENGTH, const.floor.scalar), op.Max(_LENGTH, const.floor.scalar))
 # PyTorch's guard against dividing by zero, which LpNormalization has built in.
 _ZERO_GUARD = np.float32(1e-12)
 
@@ -118,7 +116,7 @@ _ZERO_GUARD = np.float32(1e-12)
 def fuse_l2_normalization(x: Tensor, y: Tensor, axes: tuple[int, ...], floor: Array) -> Any:
     """x / max(ReduceL2(x), 1e-12) = LpNormalization(x)"""
     require(axes and len(axes) == 1 and x.shape == y.shape, "it is not along one axis")
-    require(floor is None or floor <= _ZERO_GUARD, "the lower bound of the length counts")
+    require(0 < floor <= _ZERO_GUARD, "the lower bound does more, or less, than guard zero")
     return op.LpNormalization(x, axis=axes[0] % x.rank, p=2)
 
 

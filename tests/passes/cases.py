@@ -13,11 +13,12 @@ def optimized(model, *cases):
     for inputs in cases or [example_inputs(model, sizes) for sizes in ((2, 5, 6), (1, 1, 4))]:
         assert_close(oracle(run, inputs), oracle(model, inputs), 1e-5)
     onnx.shape_inference.infer_shapes(run.to_onnx(), check_type=True, strict_mode=True)
-    assert not passlab.optimize(run).log
+    assert not (again := passlab.optimize(run).log), again
     return run
 
 
 def assert_becomes(model, expected, *cases):
     """`expected` lists the operators that are left, in any order. None means the same ones."""
     wanted = op_types(model) if expected is None else expected.split()
-    assert sorted(op_types(optimized(model, *cases))) == sorted(wanted)
+    left = op_types(optimized(model, *cases))
+    assert sorted(left) == sorted(wanted), left

@@ -63,7 +63,10 @@ CASES = {
         "s = Shape(x) a = ReduceSum(x, i2) e = Expand(a, s) t = Sub(e, x)",
         "ReduceSum Sub",
     ),
-    "needed expand": ("s = Shape(x) a = ReduceSum(x, i2) e = Expand(a, s) t = Sub(e, a)", None),
+    "needed expand": (
+        "s = Shape(x) a = ReduceSum(x, i2) e = Expand(a, s) t = Sub(e, a)",
+        "ReduceSum Expand Sub",
+    ),
     "added zeros": ("s = Shape(x) z = ConstantOfShape(s) t = Add(x, z)", ""),
     "computed reshape": (SIZES + "c = Concat<axis=0>(b, n, i2, i3) t = Reshape(x, c)", "Reshape"),
     "swapped sizes": (
