@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,23 +11,49 @@ from passlab.checks.reduction import reduce
 from passlab.checks.verification import Baseline, Verdict, allowed_loss, restricted
 from passlab.core.errors import PasslabError, VerificationError
 from passlab.passes import catalog
+from passlab.rewrite.passes import Pass
 from passlab.rewrite.records import Rewrite
 from passlab.rewrite.run import Run
 
 
-def verify_run(run: Run, inputs: Any = None, tolerance: float | None = None) -> Verdict:
-    """Compares a run's result with its source. Raises VerificationError if they disagree."""
+def verify_run(
+    run: Run,
+    inputs: Any = None,
+    tolerance: float | None = None,
+    refusal: tuple[VerificationError, str] | None = None,
+) -> Verdict:
+    """Compares a run's result with its source. Raises VerificationError if they disagree.
+
+    `refusal` is the error with which validation ended the run, and the node that it is about. An
+    earlier rewrite may be its cause. If none is, that error gets a small model.
+    """
     cases = None if inputs is None else given_inputs(run.source, inputs)
     verdicts = []
     for start, end in _stretches(run):
         before, after = run.model_after(start), run.model_after(end)
-        baseline = Baseline(before, restricted(cases, before), tolerance)
+        try:
+            baseline = Baseline(before, restricted(cases, before), tolerance)
+        except PasslabError:
+            if refusal is None:
+                raise
+            raise refusal[0] from None
         if tolerance is None:
             baseline.tolerance = max(baseline.tolerance, allowed_loss(run))
         verdicts.append(baseline.judge(after))
         if not verdicts[-1]:
-            raise _accusation(run, baseline, verdicts[-1], start, end)
+            raise _accusation(run, baseline, verdicts[-1], start, end) from None
+    if refusal is not None:
+        error, node = refusal
+        culprit = _latest_pass(run, str(error.pass_name), len(run.log) + 1)
+        verdict = dataclasses.replace(verdicts[-1], inputs=baseline.cases[0].inputs)
+        error.model, error.inputs = reduce(run.model, culprit, {node}, verdict, is_invalid=True)
     return max(verdicts, key=lambda verdict: verdict.error)
+
+
+def _latest_pass(run: Run, name: str, rewrite: int) -> Pass:
+    """The pass of this name that was the last to start before a rewrite."""
+    started = (span for span in reversed(run.spans) if span.first_rewrite < rewrite)
+    return next(span.item for span in started if span.item and span.name == name)
 
 
 def _stretches(run: Run) -> Iterator[tuple[int, int]]:
@@ -99,8 +126,7 @@ def _accusation(
         doubt = " The passes act differently each time they run, so this is the likeliest rewrite."
     verdict = baseline.explain(search.after, search.verdict)
     rewrite = _last_to_touch(run, verdict) if doubt else run.log[search.bad - 1]
-    turn = (rewrite.manager, rewrite.pass_name)
-    culprit = next(s.item for s in run.spans if s.item and (s.manager, s.name) == turn)
+    culprit = _latest_pass(run, rewrite.pass_name, rewrite.number)
     suspects = {rewrite.node, *(node.name for node in rewrite.removed)}
     example = reduce(search.before, culprit, suspects, verdict)
     count = example.model.node_count

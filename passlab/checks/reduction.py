@@ -12,7 +12,7 @@ import onnx_ir as ir
 from passlab.checks.inputs import Inputs
 from passlab.checks.oracle import Oracle
 from passlab.checks.verification import Baseline, Verdict
-from passlab.core.errors import PasslabError
+from passlab.core.errors import PasslabError, VerificationError
 from passlab.graph.editor import Editor
 from passlab.graph.model import Model
 from passlab.graph.shapes import Facts, annotate
@@ -33,7 +33,8 @@ class Example(NamedTuple):
 
 
 class _Reducer:
-    def __init__(self, model: Model, culprit: Pass, verdict: Verdict) -> None:
+    def __init__(self, model: Model, culprit: Pass, verdict: Verdict, is_invalid: bool) -> None:
+        self._is_invalid = is_invalid
         self._model, self._culprit, self._tolerance = model, culprit, verdict.tolerance
         self._facts = Facts(model.ir)
         self._order = {node: position for position, node in enumerate(model.ir.graph)}
@@ -75,12 +76,18 @@ class _Reducer:
         for dynamic in (False, True):
             if region and (example := self.cut(region, dynamic)):
                 with contextlib.suppress(PasslabError):
-                    result = self._culprit.run(example.model, validate=False, **UNOBSERVED)
-                    if result.log:
-                        baseline = Baseline(example.model, [example.inputs], self._tolerance)
-                        if not baseline.judge(result.model):
-                            return example
+                    if self._goes_wrong(example):
+                        return example
         return None
+
+    def _goes_wrong(self, example: Example) -> bool:
+        try:
+            run = self._culprit.run(example.model, **UNOBSERVED)
+        except VerificationError:
+            return self._is_invalid
+        if self._is_invalid or not run.log:
+            return False
+        return not Baseline(example.model, [example.inputs], self._tolerance).judge(run.model)
 
     def regions(self, suspects: set[ir.Node], diverging: set[ir.Node]) -> Iterator[set[ir.Node]]:
         """Ever larger regions, each of which reaches further towards the inputs."""
@@ -111,17 +118,24 @@ def _with_inner(node: ir.Node) -> list[ir.Node]:
     return [node, *(each for graph in subgraphs(node) for each in all_nodes(graph))]
 
 
-def reduce(model: Model, culprit: Pass, suspects: Collection[str], verdict: Verdict) -> Example:
+def reduce(
+    model: Model,
+    culprit: Pass,
+    suspects: Collection[str],
+    verdict: Verdict,
+    is_invalid: bool = False,
+) -> Example:
     """A small part of `model` on which `culprit` goes wrong, or else the whole of it.
 
     The search starts from the nodes named `suspects`, and from the first tensor that diverges.
+    With `is_invalid`, going wrong means failing validation, and else giving wrong results.
     """
     model = Model(Editor(model.ir.clone()).ir, model.name)  # Its nodes get the names in the log.
     graph = model.ir.graph
     named = {node for node in graph if any(each.name in suspects for each in _with_inner(node))}
     diverging = {node for node in graph if verdict.tensor in (v.name for v in node.outputs)}
     with contextlib.suppress(PasslabError):
-        reducer = _Reducer(model, culprit, verdict)
+        reducer = _Reducer(model, culprit, verdict, is_invalid)
         for region in reducer.regions(named, diverging):
             if example := reducer.showing_fault(region):
                 return reducer.shrink(region, example)

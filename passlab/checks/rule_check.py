@@ -226,6 +226,8 @@ def check_rule(
     tolerance: float | None = None,
 ) -> RuleCheck:
     """Looks for a counterexample, until the rule has held on `cases` generated graphs."""
+    if cases < 1:
+        raise InputError(f"A check needs at least one case, not {cases}.")
     examples = [*rule.examples, *(examples if isinstance(examples, list | tuple) else [examples])]
     checker = _Checker(rule, examples, rule.tolerance if tolerance is None else tolerance)
     report = checker.report

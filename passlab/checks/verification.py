@@ -16,7 +16,7 @@ from passlab.checks.cases import Case, cases_for
 from passlab.checks.inputs import Inputs, given_inputs
 from passlab.checks.oracle import REFERENCE, Oracle, runtimes_for, stand_in
 from passlab.core import dims
-from passlab.core.errors import DeviceError
+from passlab.core.errors import DeviceError, InputError
 from passlab.graph import interface
 from passlab.graph.editor import Editor
 from passlab.graph.model import Model, ModelLike, load
@@ -72,6 +72,8 @@ class Baseline:
     def __init__(
         self, model: Model, inputs: list[Inputs] | None = None, tolerance: float | None = None
     ) -> None:
+        if tolerance is not None and not tolerance >= 0:
+            raise InputError(f"A tolerance is a relative error of 0 or more, not {tolerance}.")
         self.model, self.cases = model, cases_for(model, inputs)
         self.tolerance = tolerance_for(model) if tolerance is None else tolerance
 

@@ -24,6 +24,8 @@ def name_of(item: Any) -> str:
 
 
 def _known_name(item: Any) -> str:
+    if isinstance(item, list | tuple | set | None):
+        raise PasslabError(f"Give passes one by one, by name or object, and not as {item!r}.")
     name = name_of(item)
     if isinstance(item, str) and name not in KNOWN_NAMES:
         hooks.call("builtin_passes")

@@ -38,6 +38,7 @@ class Execution:
         self.configs: list[PassConfig] = []
         self.veto: config.Predicate | None = None
         self.watches: list[direct_edits.Watch] = []
+        self.failed_at = ""  # The name of the node at which a pass made the model invalid.
         self._start = time.perf_counter()
         self.span = Span((), 0, 0, 0, 0, 0)
 
@@ -105,6 +106,7 @@ class Execution:
             name = self.span.name
             where = f" at {describe(graph.focus)}" if graph.focus is not None else ""
             if isinstance(error, Invalid | ModelError):
+                self.failed_at = (graph.focus and graph.focus.name) or ""
                 message = f"Pass {name!r} made an invalid model{where}: {error}."
                 raise VerificationError(message, name) from None
             if isinstance(error, Declined):

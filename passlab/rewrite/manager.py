@@ -11,7 +11,7 @@ from typing import Any
 import onnx_ir as ir
 
 from passlab.core import hooks
-from passlab.core.errors import PasslabError
+from passlab.core.errors import PasslabError, VerificationError
 from passlab.graph.model import Model, ModelLike, load
 from passlab.graph.structure import sort_and_check
 from passlab.rewrite.config import PassConfig, is_enabled
@@ -139,9 +139,17 @@ class Manager(Pass, hooks.Displayable):
 
         watching = [*observers, *standard_observers(profile, dump_svg, dump_onnx)]
         execution = Execution(watching, validate)
-        with collector_paused():
-            source = load(model)
-            result = Model(frozen.execute(source.ir, execution), source.name)
+        try:
+            with collector_paused():
+                source = load(model)
+                result = Model(frozen.execute(source.ir, execution), source.name)
+        except VerificationError as error:
+            if verify:
+                log = execution.rewrites
+                last = rerun(len(log))[0] if log else source
+                so_far = Run(source, last, frozen, execution.spans, log, rerun)
+                hooks.call("blame", so_far, inputs, tolerance, (error, execution.failed_at))
+            raise
         run = Run(source, result, frozen, execution.spans, execution.rewrites, rerun)
         if verify:
             run.verdict = hooks.call("blame", run, inputs, tolerance)

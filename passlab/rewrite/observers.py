@@ -15,6 +15,7 @@ from passlab.core import hooks
 from passlab.core.errors import PasslabError
 from passlab.core.files import replacing
 from passlab.graph.model import Model
+from passlab.rewrite.driver import RuleSet
 from passlab.rewrite.records import Rewrite, Span
 from passlab.rewrite.rewriter import Rewriter
 
@@ -22,6 +23,7 @@ from passlab.rewrite.rewriter import Rewriter
 Switch = bool | str | os.PathLike[str] | Sequence[str] | None
 
 PROFILE_VERSION = 1
+_PATIENCE_SECONDS = 2.0
 _ON, _OFF = ("1", "true", "on"), ("", "0", "false", "off")
 
 
@@ -78,6 +80,26 @@ class Profiler(Observer):
             ) from error
 
 
+class Progress(Observer):
+    """Once a run has taken a while, shows the running pass and the nodes left."""
+
+    def __init__(self) -> None:
+        self._bar: Any = None
+
+    def before_pass(self, span: Span, graph: Rewriter) -> None:
+        if self._bar is None and graph.execution.now() > _PATIENCE_SECONDS:
+            from tqdm import tqdm
+
+            self._bar = tqdm(leave=False, bar_format="{desc} [{elapsed}]")
+        if self._bar is not None:
+            self._bar.set_description_str(f"{span.name}: {graph.node_count:,} nodes", refresh=False)
+            self._bar.update()
+
+    def after_pass(self, span: Span, graph: Rewriter) -> None:
+        if self._bar is not None and len(span.path) == 1:
+            self._bar.close()
+
+
 class Dumper(Observer):
     """Writes a numbered file after each pass whose name contains one of `filters`.
 
@@ -95,7 +117,7 @@ class Dumper(Observer):
             return
         # The rules of a set take turns, so a filter that names one dumps after the whole set.
         inside = itertools.takewhile(lambda each: each is not span, reversed(spans))
-        rules = [each.name for each in inside] if span.status.startswith("no rule") else []
+        rules = [each.name for each in inside] if isinstance(span.item, RuleSet) else []
         number = next(self._numbers)
         for suffix, (write, filters) in self._writers.items():
             if any(part in name for part in filters for name in (span.name, *rules)):
@@ -138,7 +160,8 @@ def standard_observers(
     profile: Switch = None, dump_svg: Switch = None, dump_onnx: Switch = None
 ) -> list[Observer]:
     """The observers that the keywords, or else the environment, switch on."""
-    observers: list[Observer] = []
+    is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    observers: list[Observer] = [Progress()] if is_watched else []
     if target := _setting(profile, "PASSLAB_PROFILE"):
         observers.append(Profiler(Path(target).expanduser() if isinstance(target, str) else None))
     writers: dict[str, Any] = {}

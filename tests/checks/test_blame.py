@@ -134,3 +134,27 @@ def test_the_users_inputs_decide():
     absolute = rule(op.Relu(var.x))(lambda x: op.Abs(x))
     assert absolute.run(chain("Relu"), verify=True, inputs={"x": np.ones((1, 4))}).verdict
     assert accusation([absolute], chain("Relu"), inputs={"x": -np.ones((1, 4))})
+
+
+@rule(op.Exp(var.x))
+def transpose_instead(x):
+    return op.Transpose(x)
+
+
+def test_a_result_that_fails_validation_comes_with_a_small_model_too():
+    error = accusation(
+        [cancel_negs, transpose_instead], chain("Neg", "Neg", "Exp", "Abs", shape="2,4")
+    )
+    assert error.pass_name == "transpose_instead" and op_types(error.model) == ["Exp"]
+    with pytest.raises(VerificationError, match="invalid model"):
+        transpose_instead.run(error.model)
+
+
+def test_an_earlier_fault_is_blamed_before_a_failed_validation():
+    model = chain("Sin", "Exp", shape="2,4")
+    assert accusation([sin_to_cos, transpose_instead], model).pass_name == "sin_to_cos"
+
+
+def test_passes_of_one_name_are_told_apart():
+    right, wrong = rule(-var.x)(lambda x: x * -1), rule(op.Sin(var.x))(lambda x: op.Cos(x))
+    assert op_types(accusation([right, wrong], chain("Neg", "Sin", "Exp")).model) == ["Sin"]

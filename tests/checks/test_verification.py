@@ -63,6 +63,8 @@ def test_the_tolerance_follows_the_scale(scale):
 
     assert verify(scaled(1), scaled(1 + 1e-6)) and not verify(scaled(1), scaled(1.001))
     assert verify(scaled(1), scaled(1.001), tolerance=0.01)
+    with pytest.raises(PasslabError, match="0 or more"):
+        verify(scaled(1), scaled(2), tolerance=math.nan)
 
 
 def test_the_tolerance_follows_the_type():

@@ -59,6 +59,7 @@ def test_a_manager_takes_every_kind_of_pass():
         (lambda: RuleSet("s", [calls_others]), "not a rule"),
         (lambda: (m := Manager("m")).add(Manager("outer", [m])), "cannot contain itself"),
         (lambda: PassConfig().disable("cancel_neg"), "Did you mean 'cancel_negs'"),
+        (lambda: PassConfig().disable(["cancel_negs"]), "one by one"),
         (lambda: PassConfig().skip_if("cancel_negs"), "function of a node"),
         (lambda: passlab.rule(op.Relu(var.x))(lambda y: y), "captures only x"),
         (lambda: op.Rellu, "Did you mean 'Relu'"),

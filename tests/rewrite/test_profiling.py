@@ -1,10 +1,12 @@
 import json
+import sys
 
 import numpy as np
 import pytest
 
 import passlab
 from passlab import Manager, PasslabError, RuleSet, op, var
+from passlab.rewrite import observers
 from tests.rewrite.examples import both, cancel_negs, merge_relus, sub_to_add
 from tests.support import op_types
 
@@ -154,3 +156,13 @@ def test_a_run_that_cannot_be_repeated_says_so():
     run = Manager("m", [fickle, cancel_negs]).run(both())
     with pytest.raises(PasslabError, match="did something else"):
         run.model_after(1)
+
+
+def test_a_long_run_shows_its_progress_to_a_person_only(manager, monkeypatch, capsys):
+    monkeypatch.setattr(observers, "_PATIENCE_SECONDS", 0)
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    manager.run(both())
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    manager.run(both())
+    assert "[00:0" in capsys.readouterr().err
