@@ -62,8 +62,6 @@ def _measuring(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _report(arguments: argparse.Namespace) -> int:
-    from passlab.reports.rerunning import rerun
-
     models, output, options = arguments.models, arguments.output, _measuring(arguments)
     if arguments.rerun is None:
         if not models or output is None:
@@ -74,7 +72,7 @@ def _report(arguments: argparse.Namespace) -> int:
     if options:
         arguments.error("a rerun takes its shapes, level and time budget from the manifest")
     options = {"allow_code": arguments.allow_code, "device": arguments.device}
-    outcome = rerun(arguments.rerun, output, models=models or None, **options)
+    outcome = passlab.rerun(arguments.rerun, output, models=models or None, **options)
     print(outcome)
     return 0 if outcome else 1
 

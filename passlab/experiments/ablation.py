@@ -13,7 +13,7 @@ from passlab.devices.device import Arrays
 from passlab.experiments import comparison
 from passlab.experiments.contestants import Settings
 from passlab.experiments.fingerprints import graph_hash
-from passlab.experiments.results import Bars, Result, number, speedup_bars, speedup_text
+from passlab.experiments.results import Bars, Result, number, progress, speedup_bars, speedup_text
 from passlab.experiments.subjects import as_manager
 from passlab.graph.interface import Shapes
 from passlab.graph.model import ModelLike, load
@@ -141,19 +141,20 @@ def ablate(
         return {**table.iloc[1], **saved}
 
     whole = build([])
-    rows = [_row(name, "left out", contrast, lacking(name, [], whole), whole) for name in names]
+    left_out, added = [], []
     # Going backwards, each build tells whether the next would be any different.
     having: _Outcome = whole
-    for i, name in reversed(list(enumerate(names))):
+    for i, name in progress(list(enumerate(names))[::-1], "Ablating"):
+        left_out.append(_row(name, "left out", contrast, lacking(name, [], whole), whole))
         before = lacking(name, names[i + 1 :], having)
-        rows.insert(len(names), _row(name, "added", contrast, before, having))
+        added.append(_row(name, "added", contrast, before, having))
         having = before
-    table = frame(rows, _COLUMNS)
+    table = frame([*reversed(left_out), *reversed(added)], _COLUMNS)
     idle = len(names) - table.pass_name[table.verdict != "no effect"].nunique()
     level = "" if stages else f" at optimize={optimize!r}"
     return Ablation(
         table,
-        f"Speedups with 95% intervals, on {comparison.devices_text(table)}{level}. "
+        f"Each pass's speedup, with 95% intervals, on {comparison.devices_text(table)}{level}. "
         f"{idle} of {len(names)} passes changed nothing. "
         f"Inputs: {comparison.shapes_text(comparison.shapes_of(given))}.",
     )

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from passlab.core import hooks
 from passlab.core.frames import DataFrame
+
+Item = TypeVar("Item")
 
 
 class Bars(NamedTuple):
@@ -41,6 +43,13 @@ class Result(hooks.Displayable):
 
     def __repr__(self) -> str:
         return f"{self.summary.to_string(index=False)}\n{self.caption}"
+
+
+def progress(items: Iterable[Item], doing: str, total: int | None = None) -> Iterable[Item]:
+    """Shows a bar once the work has taken a while."""
+    from tqdm.auto import tqdm
+
+    return tqdm(items, doing, total, leave=False, delay=2)
 
 
 def number(value: float, style: str = ",.0f") -> str:

@@ -18,6 +18,7 @@ from passlab.experiments.ablation import enabled_passes, fired
 from passlab.experiments.comparison import Comparison
 from passlab.experiments.contestants import Settings
 from passlab.experiments.fingerprints import graph_hash
+from passlab.experiments.results import progress
 from passlab.experiments.subjects import as_manager
 from passlab.graph.interface import Shapes
 from passlab.graph.model import Model, ModelLike, load
@@ -94,7 +95,8 @@ def search(
     climb = _Climb(lambda order: managed(order).run(source), score, agrees)
     climb.consider((pool,))  # With its nesting, so that the winner is never worse than it.
     first = climb.result
-    for order in chain([start, ()], _neighbours(climb, start, random.Random(seed))):
+    orders = chain([start, ()], _neighbours(climb, start, random.Random(seed)))
+    for order in progress(orders, "Searching", trials):
         is_spent = len(climb.rows) >= trials or time.perf_counter() >= deadline
         if is_spent and (climb.result is not None or len(climb.rows) > 2):
             break

@@ -27,7 +27,7 @@ from passlab.experiments.contestants import Settings
 from passlab.experiments.descriptions import describe
 from passlab.experiments.fingerprints import graph_hash
 from passlab.experiments.journal import Row
-from passlab.experiments.results import Bars, Result, number, speedup_bars, speedup_text
+from passlab.experiments.results import Bars, Result, number, progress, speedup_bars, speedup_text
 from passlab.experiments.subjects import DATASET, named_models, named_pipelines, open_model
 from passlab.graph.interface import Shapes
 from passlab.graph.model import Model, ModelLike, load
@@ -151,7 +151,7 @@ def sweep(
     with journal.opened(path) as written:
         done = {key for key, row in written.rows.items() if not (retry and row["failure"])}
         pending = {key: cell for key, cell in cells.items() if key not in done}
-        for key, row in _outcomes(pending, executor):
+        for key, row in progress(_outcomes(pending, executor), "Sweeping", len(pending)):
             written.add({"key": key, **labels[key], **row})
     table = frame((written.rows[key] for key in cells), _COLUMNS)
     return Sweep(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import bdtr, stdtrit
 
 from passlab.ops.facts import Array
 from passlab.rewrite.manager import collector_paused
@@ -142,9 +142,16 @@ def _steady(times: Array) -> Array:
 
 def _bootstrap(times: Array) -> Array:
     """The ends of a 95% interval for each speedup over the first column."""
-    picks = np.random.default_rng(0).integers(len(times), size=(_RESAMPLES, len(times)))
+    count = len(times)
+    picks = np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))
     resampled = np.stack([np.median(column[picks], axis=1) for column in times.T], axis=1)
-    return np.percentile(resampled[:, :1] / resampled, [2.5, 97.5], axis=0)
+    low, high = np.percentile(resampled[:, :1] / resampled, [2.5, 97.5], axis=0)
+    if count >= _FIRST_LOOK:
+        return np.array([low, high])
+    # With few rounds the bootstrap is too sure of itself. The sign test's interval is exact.
+    ratios = np.sort(times[:, :1] / times, axis=0)
+    cut = max(int(sum(bdtr(np.arange(count), count, 0.5) <= 0.025)) - 1, 0)
+    return np.array([np.minimum(low, ratios[cut]), np.maximum(high, ratios[-1 - cut])])
 
 
 def _spread(heats: Sequence[Array]) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import onnx_ir as ir
 
@@ -17,27 +17,15 @@ from passlab.graph.structure import all_nodes, is_op
 from passlab.ops import Fact, dtypes
 from passlab.ops.base import Kind, bind
 from passlab.passes.pipelines import SetInterface
+from passlab.planner.floors import PEAKS
 from passlab.planner.plan import Plan
 
 
-class Rates(NamedTuple):
-    launch_ms: float
-    bytes_per_ms: float
-    flops_per_ms: float
-
-
-# Orders of magnitude for each kind of device: enough to rank plans, and not to predict times.
-RATES = {"cpu": Rates(1e-2, 1e7, 1e8), "cuda": Rates(2e-3, 1e9, 2e10)}
-
-
 def estimated_ms(plan: Plan) -> float:
-    """A roofline: each step pays for its launches, and for the slower of memory and arithmetic."""
-    rates = RATES[plan.target.device]
-    total = len(plan.eager) * RATES["cpu"].launch_ms
-    for step in plan.steps:
-        moving = sum(view.touched_bytes for view in step.views) / rates.bytes_per_ms
-        total += len(step.launches) * rates.launch_ms + max(moving, step.flops / rates.flops_per_ms)
-    return total
+    """Each step pays for its launches and its floor: enough to rank plans, not to predict times."""
+    peaks, precision = PEAKS[plan.target.device], plan.target.precision
+    steps = (len(s.launches) * peaks.launch_us + peaks.floor_us(s, precision) for s in plan.steps)
+    return (sum(steps) + len(plan.eager) * PEAKS["cpu"].launch_us) / 1e3
 
 
 def cost(model: ModelLike, *, shapes: Shapes | None = None) -> DataFrame:

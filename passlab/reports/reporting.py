@@ -19,7 +19,7 @@ from passlab.experiments import comparison
 from passlab.experiments.contestants import Settings
 from passlab.experiments.descriptions import describe
 from passlab.experiments.fingerprints import graph_hash
-from passlab.experiments.results import Bars, Result, number, speedup_bars, speedup_text
+from passlab.experiments.results import Bars, Result, number, progress, speedup_bars, speedup_text
 from passlab.experiments.subjects import named_models, named_pipelines, open_model
 from passlab.graph.interface import Shapes
 from passlab.graph.model import Model
@@ -175,6 +175,6 @@ def report(
         models, pipelines = models.source, models.manager
     settings = Settings(device, optimize, precision)
     study = Study(named_pipelines(pipelines), settings, seconds, seed, inputs)
-    for name, given in named_models(models).items():
+    for name, given in progress(named_models(models).items(), "Measuring"):
         study.measure(name, given, shapes, folder)
     return study.write(folder)

@@ -19,7 +19,7 @@ from passlab.devices.device import Arrays
 from passlab.experiments import comparison
 from passlab.experiments.contestants import Settings
 from passlab.experiments.descriptions import rebuild
-from passlab.experiments.results import Bars, Result, number, speedup_bars, speedup_text
+from passlab.experiments.results import Bars, Result, number, progress, speedup_bars, speedup_text
 from passlab.experiments.subjects import DATASET, as_manager, named_models
 from passlab.reports import manifests
 from passlab.reports.environment import anonymous, environment
@@ -92,7 +92,7 @@ def rerun(
         reported = {(r["model"], r["variant"]): _reported(r) for r in recorded["results"]}
     except (KeyError, TypeError, ValueError, AttributeError, SyntaxError) as error:
         raise PasslabError(f"{path} is damaged: {error!r}.") from error
-    for name, (source, shapes) in subjects.items():
+    for name, (source, shapes) in progress(subjects.items(), "Rerunning"):
         study.measure(name, source, None if study.inputs else shapes, folder)
     if output is not None:
         study.write(folder)

@@ -70,6 +70,13 @@ def test_interrupted_samples_are_taken_again():
     assert 1.9 < found.low[1] < found.high[1] < 2.1
 
 
+def test_six_wins_in_seven_rounds_are_not_yet_a_difference():
+    times = np.ones((7, 3))
+    times[:6, 1] = 0.5
+    found = timing.estimate([times])
+    assert found.low[1] <= 1 < found.speedup[1]
+
+
 def test_a_control_that_seems_faster_widens_the_interval():
     found = timing.estimate([np.tile([1.0, 0.95, 0.9], (30, 1))])
     assert found.low[1] < 1 < found.speedup[1]
