@@ -104,6 +104,11 @@ class View:
         return math.prod(self.shape)
 
     @property
+    def place(self) -> Hashable:
+        """Equal for views that a kernel reaches through one pointer."""
+        return self.buffer, self.offset, self.dtype
+
+    @property
     def order(self) -> Order:
         return order_of(self.shape, self.strides)
 

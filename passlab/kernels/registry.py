@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from passlab.core.errors import DeviceError
 from passlab.kernels import attention, convolution, gemm, generation
+from passlab.kernels.launches import KernelLaunch
 from passlab.kernels.memory import Role
 from passlab.kernels.steps import Step, Unsupported
 from passlab.ops import dtypes
@@ -78,6 +80,25 @@ IMPLEMENTATIONS: dict[str, list[Implementation]] = {
         Implementation("reference", HOST, _on_host),
     ],
 }
+
+
+def reuse(step: Step, twin: Step) -> bool:
+    """Gives a step the kernels of one with the same signature, which spares tracing them again."""
+    if not all(isinstance(launch, KernelLaunch) for launch in twin.launches):
+        return False
+    pairs = zip((*twin.views, twin.fault_flag), (*step.views, step.fault_flag), strict=True)
+    moved = {old.place: new for old, new in pairs if old and new}
+    buffers = {view.buffer for view in twin.views}
+    arguments = [view for launch in twin.launches for view in launch.arguments]
+    if any(view.buffer in buffers and view.place not in moved for view in arguments):
+        return False
+    step.launches = [
+        dataclasses.replace(each, arguments=tuple(moved.get(v.place, v) for v in each.arguments))
+        for each in twin.launches
+    ]
+    step.implementation, step.is_plain = twin.implementation, twin.is_plain
+    step.passed_over = dict(twin.passed_over)
+    return True
 
 
 def choose(step: Step, device: str, forced: str | None = None) -> None:

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
-from passlab.kernels.memory import View
+from passlab.kernels.memory import ALIGNMENT, View
 from passlab.ops import Fact, Operator
 from passlab.ops.evaluation import evaluate
 from passlab.ops.facts import Array
@@ -85,6 +86,31 @@ class Step:
             min(view.touched_bytes, written) if value in tables else view.touched_bytes
             for value, view in self.inputs.items()
         )
+
+    def signature(self) -> str:
+        """Equal for steps that differ only in their addresses, as those of repeated layers do."""
+        made = (value for each in self.operations for value in each.node.outputs)
+        numbers = {v: n for n, v in enumerate(dict.fromkeys((*self.inputs, *self.literals, *made)))}
+        places = [view.place for view in self.views]
+        parts = (
+            [
+                (
+                    op.node.op_type,
+                    op.operator and vars(op.operator),
+                    [*map(numbers.get, op.operands)],
+                )  # type: ignore[arg-type]
+                for op in self.operations
+            ],
+            [(self.facts[v].dtype.num, self.facts[v].shape, v in self.outputs) for v in numbers],
+            [
+                (v.dtype.num, v.shape, v.strides, v.offset % ALIGNMENT, v.buffer.nbytes >> 28)
+                for v in self.views
+            ],
+            [places.index(place) for place in places],
+            [array.tobytes() for array in self.literals.values()],
+        )
+        with np.printoptions(floatmode="unique"):
+            return repr(parts)
 
     def describe(self) -> str:
         names = [f"{each.node.op_type} node {each.node.name!r}" for each in self.operations]

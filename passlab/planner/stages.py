@@ -76,11 +76,17 @@ def _forced(step: Step, force: Mapping[str, str]) -> str | None:
 def choose_implementations(plan: Plan, graph: Builder) -> None:
     """Picks a library call, a generated kernel or array code for each step."""
     target = plan.target
+    first: dict[object, Step] = {}
     for step in plan.steps:
         if not step.implementation:
-            registry.choose(
-                step, target.device, _forced(step, target.force) if target.force else None
+            forced = _forced(step, target.force) if target.force else None
+            twin = (
+                step
+                if target.device == "cpu"
+                else first.setdefault((step.signature(), forced), step)
             )
+            if twin is step or not registry.reuse(step, twin):
+                registry.choose(step, target.device, forced)
 
 
 def stages() -> Manager:

@@ -1,5 +1,7 @@
 """Whole models, as exporters write them, against ONNX Runtime on the source."""
 
+from pathlib import Path
+
 import pytest
 
 import passlab
@@ -9,9 +11,9 @@ BUNDLED = ["tiny_cnn", "tiny_encoder", "tiny_decoder"]
 TOLERANCES = {"fp32": 1e-5, "tf32": 5e-3, "fp16": 5e-3, "bf16": 5e-2}
 
 
-@pytest.mark.parametrize("level", ["none", "kernels", "full"])
+@pytest.mark.parametrize("level", ["none", "kernels"])
 @pytest.mark.parametrize("name", BUNDLED)
-def test_each_level(name, level, device):
+def test_the_lower_levels(name, level, device):
     model = passlab.datasets.load(name)
     program = assert_runs(model, inputs_for(model, 2, 7), device, 1e-5, optimize=level)
     if device == "cuda":
@@ -19,10 +21,11 @@ def test_each_level(name, level, device):
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)
-@pytest.mark.parametrize("name", BUNDLED)
-def test_each_precision(name, precision, device):
-    model = passlab.datasets.load(name)
-    inputs = inputs_for(model, 1, 72)
+@pytest.mark.parametrize("name", [*BUNDLED, "vit", "gpt2"])
+def test_each_precision_at_odd_sizes(name, precision, device):
+    path = Path(__file__).with_name(f"small_{name}.onnx")
+    model = passlab.datasets.load(name) if name in BUNDLED else passlab.load(path)
+    inputs = inputs_for(model, 3, 37)
     program = assert_runs(model, inputs, device, TOLERANCES[precision], precision=precision)
     if device == "cuda":
         assert_no_fallback(program)

@@ -15,7 +15,6 @@ from passlab.devices.cuda.binding import Binder, Candidate, microseconds
 from passlab.devices.cuda.checking import Probe
 from passlab.devices.cuda.driver import Action
 from passlab.kernels import generation, registry
-from passlab.kernels.memory import ALIGNMENT
 from passlab.kernels.steps import Step, Unsupported
 from passlab.ops import Kind
 
@@ -29,15 +28,6 @@ Verdict = int | str  # The number of the best option, or why none will do.
 class _Option(NamedTuple):
     launches: list[Any]
     build: Candidate
-
-
-def _signature(step: Step) -> str:
-    """Equal for steps that differ only in their addresses, as those of repeated layers do."""
-    operators = [
-        (each.node.op_type, each.operator and vars(each.operator)) for each in step.operations
-    ]
-    views = [(v.dtype.name, v.shape, v.strides, v.offset % ALIGNMENT) for v in step.views]
-    return repr((step.implementation, operators, views, list(step.literals.values())))
 
 
 def _read(key: str) -> Verdict | None:
@@ -81,7 +71,9 @@ class Tuner:
         binder = self._binder
         machine = binder.driver.name, binder.driver.versions, passlab.__version__
         settings = binder.precision, self._autotune, binder.library_version(step.launches[0])
-        return hashlib.sha256(repr((machine, settings, _signature(step))).encode()).hexdigest()[:32]
+        return hashlib.sha256(
+            repr((machine, settings, step.implementation, step.signature())).encode()
+        ).hexdigest()[:32]
 
     def _has_shapes(self, step: Step) -> bool:
         reduces = any(each.operator and each.operator.kind is Kind.ROWS for each in step.operations)
