@@ -121,7 +121,7 @@ class Notebook:
         nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), path)
 
     def switch_to(self, name):
-        self.command("docmanager:open", path=name, kernelPreference={"shouldStart": False})
+        self.command("docmanager:open", path=name)
         context = f"{self.WIDGET}?.context"
         self.page.wait_for_function(f"{context}?.path == {name!r} && {context}.isReady")
 

@@ -145,7 +145,7 @@ def test_a_notebook_from_running_to_reopening(chromium, tmp_path):
             notebook.switch_to(name)
             assert all(is_drawn(notebook.cell(at).locator(".pl-still img")) for at in (0, 2, 4))
             expect(notebook.cell(2)).to_contain_text("2 Relu became Relu, 12 times")
-        assert all(each.startswith("Error: widget model not found") for each in complaints)
+        assert [each for each in complaints if "widget model not found" not in each] == []
         page.close()
 
     html, _ = (
