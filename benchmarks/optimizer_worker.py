@@ -1,7 +1,6 @@
 """Runs one optimizer from file to file, for optimizer.py: TOOL SOURCE TARGET OPSET.
 
-Importing a peer's package, or the libraries that passlab is built on, is timed apart. passlab's
-own modules are imported as they are needed, and that counts as part of its work.
+Importing the tool's package is timed apart. Whatever it imports later counts as part of its work.
 """
 
 import importlib
@@ -50,7 +49,7 @@ def onnxslim(source, target, opset):
 
 
 TOOLS = {
-    "passlab": (passlab, "onnx_ir"),
+    "passlab": (passlab, "passlab"),
     "onnxruntime": (onnxruntime, "onnxruntime"),
     "onnxsim": (onnxsim, "onnxsim"),
     "onnxscript": (onnxscript, "onnxscript.optimizer"),

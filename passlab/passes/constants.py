@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from passlab.graph.editor import is_stored
+from passlab.graph.editor import NodeRecord, is_stored
 from passlab.graph.structure import all_graphs, is_op, use_count
 from passlab.ops.creation import constant_array
 from passlab.ops.evaluation import evaluate
@@ -19,6 +21,8 @@ from passlab.rewrite.rewriter import Rewriter
 
 # Folding may add this much to the file: about what a few nodes take.
 _GROWTH_BYTES = 512
+# Beyond that, it may fill the room that removed nodes have left. This is what each run has used.
+_spent: weakref.WeakKeyDictionary[Rewriter, int] = weakref.WeakKeyDictionary()
 
 
 def _is_subgraph_output(value: ir.Value, graph: Rewriter) -> bool:
@@ -85,6 +89,17 @@ def fold_where(graph: Rewriter, is_worthwhile: Callable[[ir.Node, int], bool]) -
     fold_known_values(graph)
 
 
+def _room_made(graph: Rewriter) -> int:
+    """A cautious count of the bytes by which removing nodes has shrunk the file in this run."""
+
+    def size(records: Sequence[NodeRecord]) -> int:
+        return sum(
+            len(each.name) + len(each.op_type) + sum(map(len, each.inputs)) for each in records
+        )
+
+    return sum(size(each.removed) - size(each.added) for each in graph.execution.rewrites) // 2
+
+
 @graph_pass(uses_editor_only=True)
 def fold_constants(graph: Rewriter) -> None:
     """Replaces nodes whose inputs are constant by their results.
@@ -93,11 +108,21 @@ def fold_constants(graph: Rewriter) -> None:
     randomness, and initializers that a caller may override.
     """
 
+    room = functools.cache(lambda: _room_made(graph))
+
     def is_worthwhile(node: ir.Node, size: int) -> bool:
+        if is_op(node, "DequantizeLinear"):
+            return False
         inputs = [value for value in node.inputs if value is not None and is_stored(value)]
-        freed = (value for value in set(inputs) if use_count(value) == inputs.count(value))
-        budget = sum(graph.facts[value].nbytes for value in freed) + _GROWTH_BYTES
-        return size <= budget and not is_op(node, "DequantizeLinear")
+        freed = {value for value in inputs if use_count(value) == inputs.count(value)}
+        growth = size - sum(graph.facts[value].nbytes for value in freed)
+        if growth <= _GROWTH_BYTES:
+            return True
+        unties = any(graph.facts[x].nbytes > _GROWTH_BYTES for x in inputs if x not in freed)
+        if unties or _spent.get(graph, 0) + growth > room():
+            return False
+        _spent[graph] = _spent.get(graph, 0) + growth
+        return True
 
     fold_where(graph, is_worthwhile)
 

@@ -30,6 +30,7 @@ _RESHAPES = [
     "merge_reshapes",
     "freeze_reshape_target",
     "unflatten_transpose",
+    "unflatten_batch",
 ]
 # These are exact, and leave the patterns of the fusions whole.
 _SIMPLIFICATIONS = [

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from passlab.core import dims
 from passlab.passes.rounding import rounds_differently
 from passlab.passes.shape_arithmetic import constant_target
-from passlab.passes.sources import RESHAPES, made_by, operand, own_constant
+from passlab.passes.sources import RESHAPES, made_by, only_reader, operand, own_constant
 from passlab.rewrite.rewriter import Rewriter
 from passlab.rewrite.rules import rule
 from passlab.rewrite.terms import Declined, Tensor, Term, any_of, op, optional, require, var
@@ -82,6 +82,42 @@ def unflatten_transpose(x: Tensor, flat: Tensor, perm: tuple[int, ...], y: Tenso
     require(moved and y.shape == (*outer, *arrived), "the moved axes are reshaped")
     wide = [*range(len(outer)), *(axis - fixed + len(outer) for axis in perm[fixed:])]
     return op.Transpose(with_shape(x, x.shape, (*outer, *moved)), perm=wide)
+
+
+def _stacked(name: str) -> Term:
+    flat = reshaping(getattr(var, name), f"{name}_flat")
+    finished = any_of(op.Transpose(flat, perm=[0, 2, 1]), op.Softmax(flat, axis=2), flat)
+    return finished.named(f"{name}_stack")
+
+
+def _unstacked(x: Tensor, flat: Tensor, stack: Tensor, outer: dims.Shape) -> Term:
+    require(flat.rank == 3 and flat.shape[0] == dims.product(outer), "the matrices are broadcast")
+    wide, last = with_shape(x, x.shape, (*outer, *flat.shape[1:])), len(outer) + 1
+    if stack == flat:
+        return wide
+    require(only_reader(stack.ir), "an operand is needed elsewhere too")
+    if stack.op_type == "Softmax":
+        return op.Softmax(wide, axis=last)
+    return op.Transpose(wide, perm=[*range(last - 1), last, last - 1])
+
+
+@rule(
+    reshaping((_stacked("a") @ _stacked("b")).named("product"), "y"),
+    examples=[
+        """(float[2,3,4,4] x) => (y) <int64[3] flat = {6, 4, 4}, int64[4] wide = {2, 3, 4, 4}> {
+        r = Reshape(x, flat) t = Transpose<perm=[0,2,1]>(r) p = MatMul(r, t)
+        y = Reshape(p, wide) }"""
+    ],
+)
+def unflatten_batch(product: Tensor, y: Tensor, **found: Tensor) -> Any:
+    """MatMul takes any number of batch axes, so heads need not be folded into the batch"""
+    require(y.rank > 3 and y.shape[-2:] == product.shape[1:], "the matrices are reshaped")
+    require(only_reader(product.ir), "the product is needed elsewhere too")
+    a, b = (
+        _unstacked(found[name], found[f"{name}_flat"], found[f"{name}_stack"], y.shape[:-2])
+        for name in "ab"
+    )
+    return a @ b
 
 
 _ROWS = reshaping(var.x, "rows")

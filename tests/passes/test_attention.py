@@ -82,6 +82,19 @@ def test_near_misses(masking, keys, batch):
     assert "Attention" not in op_counts(optimized(attention(masking, keys=keys), inputs(batch)))
 
 
+def test_heads_that_were_folded_into_the_batch():
+    body = """h = Shape(q) tail = Shape<start=2>(q) flat = Concat<axis=0>(last, tail)
+        n = Shape<start=2, end=3>(q) head = Shape<end=3>(q) wide = Concat<axis=0>(head, n)
+        square = Concat<axis=0>(last, n, n) a = Reshape(q, flat) b = Reshape(k, flat)
+        c = Reshape(v, flat) t = Transpose<perm=[0,2,1]>(b) p = MatMul(a, t) r = Reshape(p, wide)
+        m = Where(keep, r, lowest) f = Reshape(m, square) w = Softmax(f) o = MatMul(w, c)
+        y = Reshape(o, h)"""
+    operands = ", ".join(f"float[b,2,n,4] {name}" for name in "qkv")
+    model = parse(f"({operands}, bool[b,1,1,n] keep) => (y) {{ {body} }}", 23, **CONSTANTS)
+    run = optimized(model, inputs())
+    assert [value.name for value in fused(run).inputs[:3]] == ["q", "k", "v"]
+
+
 def test_a_batch_of_single_heads():
     body = "t = Transpose<perm=[0,2,1]>(x) s = MatMul(x, t) m = Add(s, a) w = Softmax(m)"
     text = f"(float[b,n,4] x, float[b,n,n] a) => (y) {{ {body} y = MatMul(w, x) }}"

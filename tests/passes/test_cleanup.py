@@ -122,6 +122,16 @@ def test_equal_weights_are_stored_once_and_counted():
     assert sum(span.bytes_saved for span in run.spans if not span.is_group) == w.nbytes
 
 
+@pytest.mark.parametrize(("needless", "left"), [(0, ["Tile", "Add"]), (400, ["Add"])])
+def test_folding_may_fill_the_room_that_removed_nodes_leave(needless, left):
+    body = " ".join(f"v{i + 1} = Identity(v{i})" for i in range(needless))
+    text = f"(float[300] v0) => (y) {{ {body} t = Tile(c, times) y = Add(v{needless}, t) }}"
+    source = parse(text, c=normal(3), times=np.array([100]))
+    run = optimized(source)
+    assert op_types(run) == left
+    assert run.to_onnx().ByteSize() <= source.ByteSize() + 100
+
+
 def test_shared_weights_stay_tied():
     text = "(int64[n] i) => (y) { e = Gather(w, i) t = Transpose(w) h = Tanh(e) y = MatMul(h, t) }"
     assert len(optimized(parse(text, w=normal(50, 20))).model.ir.graph.initializers) == 1
