@@ -13,14 +13,15 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from passlab import backend as backend
     from passlab import datasets as datasets
     from passlab import passes as passes
-    from passlab.checks import testing as testing
+    from passlab import pipelines as pipelines
+    from passlab import testing as testing
     from passlab.checks.verification import Verdict as Verdict
     from passlab.checks.verification import verify as verify
     from passlab.core.errors import PasslabError as PasslabError
     from passlab.core.errors import VerificationError as VerificationError
-    from passlab.devices import backend as backend
     from passlab.devices.compiling import compile as compile
     from passlab.devices.program import Program as Program
     from passlab.experiments.ablation import ablate as ablate
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
     from passlab.ops.base import Kind as Kind
     from passlab.ops.base import Operator as Operator
     from passlab.ops.facts import Fact as Fact
-    from passlab.passes import pipelines as pipelines
     from passlab.passes.pipelines import optimize as optimize
     from passlab.passes.replaying import replay as replay
     from passlab.planner.builder import Stage as Stage
@@ -61,13 +61,7 @@ if TYPE_CHECKING:
     from passlab.views.display import diff as diff
     from passlab.views.display import view as view
 
-_MODULES = {
-    "backend": "devices.backend",
-    "datasets": "datasets",
-    "passes": "passes",
-    "pipelines": "passes.pipelines",
-    "testing": "checks.testing",
-}
+_MODULES = ["backend", "datasets", "passes", "pipelines", "testing"]
 _NAMES = {
     "checks.verification": ["Verdict", "verify"],
     "core.errors": ["PasslabError", "VerificationError"],
@@ -106,7 +100,7 @@ __all__ = sorted([*_MODULES, *_HOMES])
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'passlab' has no attribute {name!r}")
-    module = importlib.import_module(f"passlab.{_MODULES.get(name) or _HOMES[name]}")
+    module = importlib.import_module(f"passlab.{_HOMES.get(name, name)}")
     value = globals()[name] = module if name in _MODULES else getattr(module, name)
     return value
 

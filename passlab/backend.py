@@ -1,0 +1,3 @@
+"""ONNX's backend interface."""
+
+from passlab.devices.backend import *  # noqa: F403

@@ -1,0 +1,3 @@
+"""The built-in pipelines."""
+
+from passlab.passes.pipelines import *  # noqa: F403

@@ -1,0 +1,3 @@
+"""Helpers for your own pytest files."""
+
+from passlab.checks.testing import *  # noqa: F403
