@@ -97,8 +97,8 @@ class Step:
                 (
                     op.node.op_type,
                     op.operator and vars(op.operator),
-                    [*map(numbers.get, op.operands)],
-                )  # type: ignore[arg-type]
+                    [v and numbers[v] for v in op.operands],
+                )
                 for op in self.operations
             ],
             [(self.facts[v].dtype.num, self.facts[v].shape, v in self.outputs) for v in numbers],
