@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,34 @@ def worst_error(got: Mapping[Any, Array], want: Mapping[Any, Array]) -> float:
     if got.keys() != want.keys():
         return math.inf
     return max((relative_error(got[name], want[name]) for name in want), default=0.0)
+
+
+class TensorSet:
+    """Float tensors, among which one can be looked up by its contents, up to a tolerance."""
+
+    def __init__(self, tensors: Iterable[Array], tolerance: float) -> None:
+        self._tolerance = tolerance
+        self._by_shape: dict[Any, list[tuple[float, Array]]] = {}
+        for x in filter(is_float, tensors):
+            self._by_shape.setdefault(x.shape, []).append((_size(x), x))
+
+    def __contains__(self, tensor: Array) -> bool:
+        if not is_float(tensor):
+            return False
+        size = _size(tensor)
+        return any(
+            math.isclose(size, other, rel_tol=2 * self._tolerance)
+            and relative_error(tensor, x) <= self._tolerance
+            for other, x in self._by_shape.get(tensor.shape, ())
+        )
+
+
+def _size(x: Array) -> float:
+    return float(np.linalg.norm(x[np.isfinite(x)].astype(np.float64)))
+
+
+def is_float(result: Any) -> bool:
+    return isinstance(result, np.ndarray) and result.dtype in dtypes.FLOATS
 
 
 def difference(got: Array, want: Array) -> str:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from passlab.checks.agreement import is_float
 from passlab.checks.inputs import InputMaker, Inputs, Recipe
 from passlab.checks.oracle import Oracle, runtimes_for
 from passlab.core.errors import DeviceError, InputError
 from passlab.graph.model import Model
 from passlab.graph.structure import is_op
-from passlab.ops import dtypes
 
 # Each row gives one case, from the first recipe that works. Sizes of 1 hide wrong broadcasts, but
 # are where shapes go wrong. Some models need positive numbers, or images of the usual size.
@@ -106,7 +106,7 @@ def _other_recipes() -> Iterator[Recipe]:
 
 
 def _has_nans(results: Inputs) -> bool:
-    floats = (x for x in results.values() if getattr(x, "dtype", None) in dtypes.FLOATS)
+    floats = (x for x in results.values() if is_float(x))
     return any(np.isnan(x).any() for x in floats)
 
 

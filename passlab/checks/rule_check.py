@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import onnx.printer
 
-from passlab.checks.agreement import relative_error
+from passlab.checks.agreement import is_float, relative_error
 from passlab.checks.cases import Case
 from passlab.checks.choices import Choices
 from passlab.checks.inputs import Inputs
@@ -182,11 +182,11 @@ def _is_ill_conditioned(model: Model, result: Model, case: Case, verdict: Verdic
     if name is None:
         return False
     got, want = Oracle(result, verdict.oracle, model)(inputs)[name], case.outputs[name]
-    if np.shape(got) != np.shape(want) or getattr(want, "dtype", None) not in dtypes.FLOATS:
+    if np.shape(got) != np.shape(want) or not is_float(want):
         return False
     names = [str(value.name) for node in model.ir.graph for value in node.outputs]
     tensors = Oracle(model, verdict.oracle, exposed=names)(inputs).values()
-    floats = [x for x in tensors if getattr(x, "dtype", None) in dtypes.FLOATS]
+    floats = [x for x in tensors if is_float(x)]
     if any(np.isinf(x).any() for x in floats):
         return True
     weights = {

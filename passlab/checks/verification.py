@@ -11,7 +11,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from passlab.checks.agreement import difference, relative_error, tolerance_for, worst_error
+from passlab.checks.agreement import (
+    TensorSet,
+    difference,
+    is_float,
+    relative_error,
+    tolerance_for,
+    worst_error,
+)
 from passlab.checks.cases import Case, cases_for
 from passlab.checks.inputs import Inputs, given_inputs
 from passlab.checks.oracle import REFERENCE, Oracle, runtimes_for, stand_in
@@ -142,21 +149,24 @@ class Baseline:
         if verdict.output is None or verdict.inputs is None:
             return verdict
         other = _named_like(other, self.model)
-        shared = _computed(self.model).keys() & _computed(other).keys()
+        ours, theirs = _computed(self.model), _computed(other)
         try:
-            want = Oracle(self.model, verdict.oracle, exposed=shared)(verdict.inputs)
-            got = Oracle(other, verdict.oracle, self.model, exposed=shared)(verdict.inputs)
+            want = Oracle(self.model, verdict.oracle, exposed=ours)(verdict.inputs)
+            got = Oracle(other, verdict.oracle, self.model, exposed=theirs)(verdict.inputs)
         except DeviceError:  # Some types cannot leave the runtime.
             return verdict
-        # Going back only through what diverges passes by differences that have no effect.
-        suspects = {verdict.output}
-        for name, node in reversed(_computed(other).items()):
-            if name in suspects:
-                if name in shared:
-                    if relative_error(got[name], want[name]) <= self.tolerance:
-                        continue
-                    verdict.tensor, verdict.node, source = name, node.name, node
+        # A sound pass may change what a name stands for, say by moving a factor further up. So
+        # the search goes back from the output, and stops at whatever the first model has too.
+        suspects, known = {verdict.output}, TensorSet(want.values(), self.tolerance)
+        for name, node in reversed(theirs.items()):
+            if name not in suspects:
+                continue
+            if name in want and relative_error(got[name], want[name]) <= self.tolerance:
+                continue
+            if name == verdict.output or got[name] not in known:
                 suspects.update(str(value.name) for value in read_values(node))
+                if name in want:
+                    verdict.tensor, verdict.node, source = name, node.name, node
         if (first := verdict.tensor) and first != verdict.output:
             verdict.reason += (
                 f" The first tensor to diverge is {first!r}, from {describe(source)}: "
@@ -194,7 +204,7 @@ def nudged(inputs: Inputs) -> Inputs:
     """Each float moved by about one rounding. Whole numbers are exact, and stay."""
     rng, moved = np.random.default_rng(0), {}
     for name, x in inputs.items():
-        if getattr(x, "dtype", None) in dtypes.FLOATS:
+        if is_float(x):
             step = rng.choice([-1, 1], x.shape) * dtypes.epsilon(x.dtype) * (x != np.round(x))
             moved[name] = np.asarray(x * (1 + step)).astype(x.dtype)
     return moved

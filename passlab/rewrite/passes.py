@@ -65,7 +65,7 @@ class Pass:
         """Runs this pass alone on a copy of a model. Takes the options of `Manager.run`."""
         from passlab.rewrite.manager import Manager
 
-        manager = Manager("single", [self])
+        manager = Manager(self.name, [self])
         manager.config.enable(self)
         return manager.run(model, **options)
 

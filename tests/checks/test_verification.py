@@ -204,3 +204,9 @@ def test_a_run_may_pin_shapes_and_trim_outputs():
     run = passlab.optimize(model, shapes={"x": (5, 4)}, outputs=["b"], verify=True)
     assert run.verdict and verify(model, run)
     assert verify(model, run, {"x": normal(5, 4), "z": normal(5, 4)})
+
+
+def test_a_name_whose_contents_a_sound_pass_has_changed_is_not_accused():
+    a = graph("p = Exp(x) q = Neg(p) r = Mul(q, c) s = Sin(r) y = Abs(s)", c=3.0)
+    b = graph("e = Exp(x) p = Mul(e, c) q = Neg(p) s = Cos(q) y = Abs(s)", c=3.0)
+    assert verify(a, b).tensor == "s"
