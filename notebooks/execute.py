@@ -19,7 +19,7 @@ def executed(notebook):
     with tempfile.TemporaryDirectory() as folder:
         options = {"record_timing": False, "store_widget_state": False, "timeout": 900}
         client = NotebookClient(notebook, resources={"metadata": {"path": folder}}, **options)
-        client.execute(env={**os.environ, "PASSLAB_WIDGETS": "0"})
+        client.execute(env={**os.environ, "PASSLAB_WIDGETS": "0", "TQDM_DISABLE": "1"})
     for cell in notebook.cells:
         for output in cell.get("outputs", ()):
             if "text/html" in output.get("data", ()):
