@@ -35,6 +35,12 @@ def fuse_gelu_tanh(x: Tensor) -> Any:
     return op.Gelu(x, approximate="tanh")
 
 
+@rule(op.Gelu(_X), enabled=False, tolerance=1e-2)
+def approximate_gelu(x: Tensor) -> Any:
+    """Gelu(x) is close to Gelu(x, approximate="tanh"). This is lossy"""
+    return op.Gelu(x, approximate="tanh")
+
+
 @rule(_X * op.Sigmoid(any_of(_X * const.alpha.scalar, _X)))
 @rounds_differently
 def fuse_swish(x: Tensor, alpha: Array) -> Any:

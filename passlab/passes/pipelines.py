@@ -113,6 +113,7 @@ _ARITHMETIC = [
     "merge_clips",
     "absorb_negation",
     "divide_directly",
+    "approximate_gelu",
     "absorb_attention_transposes",
     "narrow_shape",
 ]
@@ -144,7 +145,7 @@ def fusion() -> Manager:
         [
             "fuse_dilated_conv",
             RuleSet("fuse_operators", ["unflatten_product", *_OPERATORS, *blocks, *_RESHAPES]),
-            RuleSet("fuse_arithmetic", [*_ARITHMETIC, *_RESHAPES]),
+            RuleSet("fuse_arithmetic", [*_ARITHMETIC, "remove_reshape", "merge_reshapes"]),
             "fold_distant_scale",
             "merge_sibling_matmuls",
             "hoist_above_split",

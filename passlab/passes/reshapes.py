@@ -66,8 +66,11 @@ def merge_reshapes(x: Tensor, y: Tensor, node: ir.Node, graph: Rewriter) -> Any:
         return with_shape(x, x.fact.shape, y.shape)
     require(node.op_type == "Reshape", "no constant gives the shape")
     how: Any = graph.operator(node)
+    require(how, "the rank of the target is not known")
+    with contextlib.suppress(Declined):
+        return op.Reshape(x, constant_target(x.fact.shape or (), y.shape, how.shape))
     # A zero copies a size of the tensor in between.
-    stands_alone = how and (how.allowzero or all(n != 0 and dims.is_named(n) for n in how.shape))
+    stands_alone = how.allowzero or all(n != 0 and dims.is_named(n) for n in how.shape)
     require(stands_alone, "the target may refer to the shape in between")
     return op.Reshape(x, node.inputs[1], allowzero=how.allowzero)
 

@@ -23,17 +23,23 @@ from passlab.rewrite.terms import Call, Tensor, Term, any_of, const, op, parts, 
 _CHOICES = 4
 
 
-def constant_target(source: Sequence[dims.Dim], result: Sequence[dims.Dim]) -> list[int]:
-    """The constant with which a Reshape gives `result`: 0 copies a size and -1 takes the rest."""
+def constant_target(
+    source: Sequence[dims.Dim], result: Sequence[dims.Dim], given: Sequence[Any] = ()
+) -> list[int]:
+    """The constant with which a Reshape gives `result`: 0 copies a size and -1 takes the rest.
+
+    `given` is the target that the model has for it now.
+    """
     require(0 not in result, "the result is empty")
     target = [
         size if isinstance(size, int) else 0 if size in source[axis : axis + 1] else -1
         for axis, size in enumerate(result)
     ]
     require(target.count(-1) <= 1, "more than one size is neither fixed nor copied")
-    # A size that follows from the data, such as a count of detections, may well be zero.
-    copied = (size for size, entry in zip(result, target, strict=True) if entry == 0)
-    require(-1 not in target or all(map(dims.is_named, copied)), "-1 cannot be solved if empty")
+    if -1 in target and 0 in target:
+        # A copied size may be zero. Then -1 has no solution, which is no loss if it had none.
+        axis = target.index(-1)
+        require(-1 in given[axis : axis + 1], "-1 could not be solved for an empty tensor")
     return target
 
 
@@ -41,7 +47,8 @@ def constant_target(source: Sequence[dims.Dim], result: Sequence[dims.Dim]) -> l
 def freeze_reshape_target(x: Tensor, shape: Tensor, y: Tensor) -> Any:
     """Gives a Reshape a constant target in place of one computed from shapes"""
     require(shape.constant is None, "the target is a constant already")
-    return op.Reshape(x, constant_target(x.fact.shape or (), y.shape))
+    given = shape.fact.contents().tolist() if shape.fact.is_small else ()
+    return op.Reshape(x, constant_target(x.fact.shape or (), y.shape, given))
 
 
 class _Sizes:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import passlab
+from passlab.passes.constants import DeduplicateConstants
 from tests.passes.cases import assert_becomes, optimized
 from tests.support import normal, op_counts, op_types, parse
 
@@ -101,6 +102,13 @@ def test_pads_computed_as_pytorch_does_become_one_concat():
     assert_becomes(ending_in_erf(body), "Shape Concat Pad Erf")
 
 
+@pytest.mark.parametrize("shape", [(0, 3, 6), (2, 0, 6)])
+@pytest.mark.parametrize("sizes", ["b, i2, n, i3", "p, i2, i3"])
+def test_a_reshape_still_takes_empty_tensors(sizes, shape):
+    body = SIZES + f"p = Mul(b, n) c = Concat<axis=0>({sizes}) t = Reshape<allowzero=1>(x, c)"
+    optimized(ending_in_erf(body), {"x": np.zeros(shape, np.float32)})
+
+
 def test_unread_outputs_go():
     text = "(float[1,2,8] x) => (y) { y, i = MaxPool<kernel_shape=[2]>(x) }"
     assert [len(node.outputs) for node in optimized(parse(text)).model.ir.graph] == [1]
@@ -120,6 +128,16 @@ def test_equal_weights_are_stored_once_and_counted():
     run = optimized(parse(f"(float[n,40] x) => (y) {{ {body} }}", a=w, b=almost, c=w.copy()))
     assert len(run.model.ir.graph.initializers) == 2
     assert sum(span.bytes_saved for span in run.spans if not span.is_group) == w.nbytes
+
+
+@pytest.mark.parametrize(("max_bytes", "stored"), [(None, 1), (100, 3)])
+def test_constants_are_shared_across_branches(max_bytes, stored):
+    numbers = ", ".join(map(str, range(70)))
+    branch = f"() => (u) {{ k = Constant<value = float[70] {{{numbers}}}>() u = Add(a, k) }}"
+    body = f"a = Mul(x, w) y = If(c) <then_branch = p {branch}, else_branch = q {branch}>"
+    source = parse(f"(float[70] x, bool c) => (y) {{ {body} }}", w=np.arange(70, dtype=np.float32))
+    run = DeduplicateConstants(max_bytes).run(source, verify=True)
+    assert len(run.model.ir.graph.initializers) + op_counts(run)["Constant"] == stored
 
 
 @pytest.mark.parametrize(("needless", "left"), [(0, ["Tile", "Add"]), (400, ["Add"])])

@@ -73,6 +73,13 @@ def test_an_operator_that_the_opset_lacks_stays_spelled_out():
     assert_becomes(model(GELU, 19), None)
 
 
+def test_the_tanh_approximation_is_used_only_on_request():
+    manager = passlab.pipelines.default()
+    manager.config.enable("approximate_gelu")
+    for run, way in ((optimized(model(GELU, 20)), "none"), (manager.run(model(GELU, 20)), "tanh")):
+        assert run.model.ir.graph[0].attributes.get_string("approximate", "none") == way
+
+
 def test_what_feeds_a_quantizer_keeps_its_arithmetic():
     body = LAYER_NORM.replace("y =", "z =") + " y, scale, point = DynamicQuantizeLinear(z)"
     assert_becomes(model(body, 24), None)
@@ -92,6 +99,11 @@ FOLDS = {
     "batch norm of a product": (f"f = Flatten(x) c = MatMul(f, tall) y = {NORM}", "Flatten Gemm"),
     "batch norm across rows": (f"c = MatMul(x, matrix) y = {NORM}", None),
     "scale and shift": (f"c = {CONV}(x, w, v)" + AFFINE, "Conv"),
+    "batch norm spelled out": (
+        f"c = {CONV}(x, w) d = Sub(c, channels) q = Abs(channels) r = Sqrt(q) n = Div(d, r) "
+        "m = Mul(n, channels) y = Add(m, half)",
+        "Conv",
+    ),
     "after a batch norm": (
         "c = BatchNormalization(x, v, v, v, positive)" + AFFINE,
         "BatchNormalization",
