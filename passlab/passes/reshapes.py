@@ -59,24 +59,34 @@ def reshaped(x: Tensor, shape: dims.Shape, graph: Rewriter) -> Term:
     return with_shape(x, x.fact.shape, shape)
 
 
+def _target_of(node: ir.Node, graph: Rewriter) -> Any:
+    how = graph.operator(node) if node.op_type == "Reshape" else None
+    require(how, "no constant gives the shape")
+    return how
+
+
+def _retargeted(x: Tensor, target: Any, how: Any) -> Term:
+    """A Reshape of `x` to the sizes that another Reshape computes for its own input."""
+    stands_alone = how.allowzero or all(size != 0 and dims.is_named(size) for size in how.shape)
+    require(stands_alone, "the target may copy a size of the tensor in between")
+    return op.Reshape(x, target, allowzero=how.allowzero)
+
+
 @rule(reshaping(reshaping(var.x, "inner"), "y"))
 def merge_reshapes(x: Tensor, y: Tensor, node: ir.Node, graph: Rewriter) -> Any:
     """Of two reshapings in a row, only the second counts"""
     with contextlib.suppress(Declined):
         return with_shape(x, x.fact.shape, y.shape)
-    require(node.op_type == "Reshape", "no constant gives the shape")
-    how: Any = graph.operator(node)
-    require(how, "the rank of the target is not known")
+    how = _target_of(node, graph)
     with contextlib.suppress(Declined):
         return op.Reshape(x, constant_target(x.fact.shape or (), y.shape, how.shape))
-    # A zero copies a size of the tensor in between.
-    stands_alone = how.allowzero or all(n != 0 and dims.is_named(n) for n in how.shape)
-    require(stands_alone, "the target may refer to the shape in between")
-    return op.Reshape(x, node.inputs[1], allowzero=how.allowzero)
+    return _retargeted(x, node.inputs[1], how)
 
 
 @rule(reshaping(op.Transpose(reshaping(var.x, "flat"), perm=var.perm), "y"))
-def unflatten_transpose(x: Tensor, flat: Tensor, perm: tuple[int, ...], y: Tensor) -> Any:
+def unflatten_transpose(
+    x: Tensor, flat: Tensor, perm: tuple[int, ...], y: Tensor, node: ir.Node, graph: Rewriter
+) -> Any:
     """A Transpose of the last axes needs no Reshapes to merge and restore the axes before them"""
     fixed = next((axis for axis, source in enumerate(perm) if axis != source), len(perm))
     moved = flat.shape[fixed:]
@@ -84,7 +94,11 @@ def unflatten_transpose(x: Tensor, flat: Tensor, perm: tuple[int, ...], y: Tenso
     arrived = tuple(flat.shape[axis] for axis in perm[fixed:])
     require(moved and y.shape == (*outer, *arrived), "the moved axes are reshaped")
     wide = [*range(len(outer)), *(axis - fixed + len(outer) for axis in perm[fixed:])]
-    return op.Transpose(with_shape(x, x.shape, (*outer, *moved)), perm=wide)
+    with contextlib.suppress(Declined):
+        return op.Transpose(with_shape(x, x.shape, (*outer, *moved)), perm=wide)
+    how = _target_of(node, graph)
+    target = op.Gather(node.inputs[1], [wide.index(axis) for axis in range(y.rank)])
+    return op.Transpose(_retargeted(x, target, how), perm=wide)
 
 
 def _stacked(name: str) -> Term:
