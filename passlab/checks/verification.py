@@ -155,17 +155,20 @@ class Baseline:
             got = Oracle(other, verdict.oracle, self.model, exposed=theirs)(verdict.inputs)
         except DeviceError:  # Some types cannot leave the runtime.
             return verdict
-        # A sound pass may change what a name stands for, say by moving a factor further up. So
-        # the search goes back from the output, and stops at whatever the first model has too.
-        suspects, known = {verdict.output}, TensorSet(want.values(), self.tolerance)
+        # The search goes back from the output. A sound pass may change what a name stands for, say
+        # by moving a factor up, so it also stops at contents that the first model has elsewhere,
+        # unless both models read that name in the same place.
+        suspects, read_by_both = {verdict.output}, {verdict.output}
+        known = TensorSet(want.values(), self.tolerance)
         for name, node in reversed(theirs.items()):
             if name not in suspects:
                 continue
             if name in want and relative_error(got[name], want[name]) <= self.tolerance:
                 continue
-            if name == verdict.output or got[name] not in known:
-                suspects.update(str(value.name) for value in read_values(node))
-                if name in want:
+            if name in read_by_both or got[name] not in known:
+                suspects |= _names_read(node)
+                if name in ours:
+                    read_by_both |= _names_read(node) & _names_read(ours[name])
                     verdict.tensor, verdict.node, source = name, node.name, node
         if (first := verdict.tensor) and first != verdict.output:
             verdict.reason += (
@@ -188,6 +191,10 @@ def _computed(model: Model) -> dict[str, ir.Node]:
     """The main graph's intermediate tensors in order, each with its node."""
     nodes = (node for node in model.ir.graph if not is_op(node, "Constant"))
     return {value.name: node for node in nodes for value in node.outputs if value.name}
+
+
+def _names_read(node: ir.Node) -> set[str]:
+    return {str(value.name) for value in read_values(node)}
 
 
 def _quantized_tensors(model: Model) -> set[str]:
