@@ -32,8 +32,8 @@ class ConvLaunch:
 def _as_image(view: View, is_channels_last: bool) -> View:
     """cuDNN wants two or three spatial axes, and telling strides even on axes of size 1."""
     order = channels_last if is_channels_last else plain_order
-    if not view.is_dense(order(len(view.shape))):
-        raise Unsupported("the operands are not all channels-last or all channels-first")
+    if not (view.is_dense(order(len(view.shape))) and view.is_aligned):
+        raise Unsupported("the operands are not all aligned and in one layout")
     shape = view.shape if len(view.shape) > 3 else (*view.shape[:2], 1, view.shape[2])
     return view.with_layout(shape, dense_strides(shape, order(len(shape))))
 

@@ -109,6 +109,11 @@ class View:
         return self.buffer, self.offset, self.dtype
 
     @property
+    def is_aligned(self) -> bool:
+        """Whether it starts at a multiple of 16 bytes, which cuDNN takes for granted."""
+        return self.offset * self.dtype.itemsize % 16 == 0
+
+    @property
     def order(self) -> Order:
         return order_of(self.shape, self.strides)
 

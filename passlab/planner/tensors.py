@@ -36,10 +36,10 @@ class Tensors(dict[ir.Value, View]):
         return self[value]
 
     def dense(self, value: ir.Value, dtype: DType, order: Order, shape: Any = None) -> View:
-        """A dense view of a value: its own, a weight stored that way, or else a copy."""
+        """A dense, aligned view of a value: its own, a weight stored that way, or else a copy."""
         view, fact = self[value], self.facts[value]
         shape = shape or view.shape
-        if (view.dtype, view.shape) == (dtype, shape) and view.is_dense(order):
+        if (view.dtype, view.shape) == (dtype, shape) and view.is_dense(order) and view.is_aligned:
             return view
         key = value, dtype, order, shape
         if key not in self._copies:

@@ -57,6 +57,13 @@ GRAPHS = {
         w=normal(4, 3, 2, 3),
         b=normal(4),
     ),
+    "conv of a slice at an odd offset": graph(
+        {"z": "2,1,3,3"},
+        "x = Slice(z, starts, ends) y = Conv(x, w)",
+        starts=np.int64([1]),
+        ends=np.int64([2]),
+        w=normal(2, 1, 2, 2),
+    ),
     "conv depthwise": graph({"x": "1,8,5,5"}, "y = Conv<group=8>(x, w)", w=normal(8, 1, 3, 3)),
     "conv 3-D of computed weights": graph({"x": "1,2,4,5,6", "w": "3,2,2,2,3"}, "y = Conv(x, w)"),
 }

@@ -64,7 +64,14 @@ class Tuner:
                 if self._is_open(step) and (probe := self._probe(step)):
                     launches += [probe.launch, *(k for each in self._shapes(step) for k in each)]
         self._binder.tools.compile(launches)  # All at once, and so in parallel.
-        shown = tqdm(steps, "Tuning", unit="step", delay=1, leave=False, disable=not self._probes)
+        shown = tqdm(
+            steps,
+            "Tuning",
+            unit="step",
+            delay=1,
+            leave=False,
+            disable=None if self._probes else True,
+        )
         return [self._action(step) for step in shown]
 
     def _key(self, step: Step) -> str:
