@@ -31,8 +31,8 @@ class Decomposition(Rule):
         return proposal
 
 
-def decomposition(pattern: Term) -> Callable[[Callable[..., Any]], Rule]:
-    return functools.partial(Decomposition, [pattern], enabled=False)
+def decomposition(pattern: Term, *examples: str) -> Callable[[Callable[..., Any]], Rule]:
+    return functools.partial(Decomposition, [pattern], enabled=False, examples=examples)
 
 
 @decomposition(op.Gelu(var.x, approximate=var.approximate))
@@ -145,7 +145,9 @@ def decompose_space_to_depth(x: Tensor, block: int, settings: dict[str, Any]) ->
             recurrent(*var.inputs, direction="bidirectional", **var.settings)
             for recurrent in (op.LSTM, op.GRU, op.RNN)
         )
-    )
+    ),
+    """(float[t,n,3] x, float[2,6,3] w, float[2,6,2] r) => (y, h)
+    { y, h = GRU<direction = "bidirectional", hidden_size = 2>(x, w, r) }""",
 )
 def decompose_bidirectional(inputs: list[Any], settings: dict[str, Any], node: ir.Node) -> Any:
     """A bidirectional LSTM, GRU or RNN is a forward one beside a reverse one"""

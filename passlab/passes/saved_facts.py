@@ -16,7 +16,6 @@ from passlab.graph.shapes import Facts, declared
 from passlab.graph.structure import all_nodes
 from passlab.ops import Fact, dtypes, lookup
 from passlab.ops.base import parameter_positions
-from passlab.ops.evaluation import subgraphs
 
 _SIZE_TYPES = (dtypes.INT64, dtypes.INT32, dtypes.BOOL)
 # No larger constant has a say in any shape.
@@ -66,7 +65,7 @@ def _node_digest(node: ir.Node, facts: Facts, gives_contents: bool) -> str:
 
 def _is_plain(fact: Fact) -> bool:
     has_other_contents = fact.constant is not None and fact.dtype not in _SIZE_TYPES
-    return fact.container is None and fact.dtype is not None and not has_other_contents
+    return fact.container is None and not has_other_contents
 
 
 def describe_facts(model: ir.Model) -> dict[str, Any]:
@@ -90,15 +89,15 @@ def describe_facts(model: ir.Model) -> dict[str, Any]:
         known = fact.constant is not None or fact.symbols is not None
         contents = [list(map(size, fact.contents().ravel().tolist()))] if known else []
         return [
-            int(dtypes.to_onnx(fact.dtype)),
+            0 if fact.dtype is None else int(dtypes.to_onnx(fact.dtype)),
             fact.shape and list(map(size, fact.shape)),
             *contents,
         ]
 
     def entry(node: ir.Node) -> list[Any]:
         found = [facts[value] for value in node.outputs]
-        is_inferred = node.op_type != "Constant" and not list(subgraphs(node))
-        saved = is_inferred and node not in facts.errors and all(map(_is_plain, found))
+        is_inferred = node.op_type != "Constant" and node not in facts.errors
+        saved = is_inferred and all(map(_is_plain, found))
         outputs = list(map(plain, found)) if saved else []
         return [_node_digest(node, facts, any(len(each) > 2 for each in outputs)), *outputs]
 
@@ -142,10 +141,8 @@ class SavedFacts(Facts):
         return dims.Sym({(dims.Atom(text),): 1}) if is_named else dims.fresh()
 
     def _fact(self, code: int, shape: Any, contents: Any = None) -> Fact:
-        dtype, shape = (
-            dtypes.from_onnx(code),
-            shape if shape is None else tuple(map(self._size, shape)),
-        )
+        dtype: Any = dtypes.from_onnx(code) if code else None
+        shape = shape if shape is None else tuple(map(self._size, shape))
         if contents is None:
             return Fact(dtype, shape)
         return Fact.of_symbols(

@@ -145,7 +145,7 @@ def push_transposes(graph: Rewriter) -> None:
 def fold_transpose(x: Array, perm: Perm) -> Any:
     """Stores a constant in the order in which it is read"""
     require(x.dtype.kind != "O", "it holds strings")
-    return np.ascontiguousarray(x.transpose(perm))
+    return x.transpose(perm)
 
 
 @rule(op.Transpose(var.x, perm=var.perm).named("y"))

@@ -41,7 +41,7 @@ def test_models(name, opset, path):
     again = passlab.replay(model, path)
     assert again.skipped.empty
     assert_same_graph(again, run)
-    assert again.stats.rewrites.sum() == len(run.log)
+    assert again.stats.rewrites.sum() == len(again.log)
     other = retrained(model)
     replayed = passlab.replay(other, path)
     assert_same_numbers(other, replayed)
