@@ -4,6 +4,7 @@ python benchmarks/transposes.py [MODEL ...], each a file or a name from the cata
 """
 
 import sys
+import time
 from pathlib import Path
 
 import onnx
@@ -59,8 +60,11 @@ def main(names):
             model = with_layout_transposes(run)
             print(f"  in channels-last: {count(model)} -> {count(alone.run(model))} Transposes")
     for blocks in (2_000, 20_000):
-        run = alone.run(with_layout_transposes(residual_chain(blocks)))
-        print(f"{run}, {count(run)} Transposes left")
+        model = passlab.load(with_layout_transposes(residual_chain(blocks)))
+        start = time.process_time()
+        run = alone.run(model)
+        seconds = time.process_time() - start
+        print(f"{model.node_count:,} nodes: {count(run)} Transposes left, {seconds:.2f} s of CPU")
 
 
 if __name__ == "__main__":
