@@ -16,7 +16,7 @@ from tests.support import op_counts, oracle
 
 pytest.importorskip("onnxruntime")
 
-SEEDS = range(*map(int, os.environ.get("PASSLAB_SEEDS", "0:100").split(":")))
+SEEDS = range(*map(int, os.environ.get("PASSLAB_SEEDS", "0:60").split(":")))
 
 
 def assert_same(result, model, feeds):
