@@ -65,7 +65,12 @@ def page_for(subject: Any, model: Model | None = None, inputs: Any = None) -> Pa
         # It imports matplotlib, which the first picture of a model should not wait for.
         from passlab.views.pages.program import ProgramPage
 
-        return ProgramPage(subject, inputs)
+        try:
+            return ProgramPage(subject, inputs)
+        except PasslabError as error:
+            if inputs is not None:
+                raise
+            return results.TextPage(subject, f"Call it first: example shapes gave no plan. {error}")
     pages = {
         Run: changes.RunPage,
         Diff: changes.DiffPage,
@@ -73,7 +78,7 @@ def page_for(subject: Any, model: Model | None = None, inputs: Any = None) -> Pa
         Result: results.ResultPage,
     }
     make = next((page for kind, page in pages.items() if isinstance(subject, kind)), None)
-    return (make or results.TablePage)(subject)
+    return (make or results.TextPage)(subject)
 
 
 def still_bundle(subject: Any, page: Page, name: str = "", styles: str = "") -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,8 @@ from matplotlib.collections import PolyCollection
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from passlab.core.frames import DataFrame
-from passlab.devices.program import Program
 from passlab.planner.arena import lifetimes
+from passlab.planner.plan import Plan
 from passlab.views.figures import BLUE, GREY, INK, ORANGE, Chart, bar_chart, new_chart
 from passlab.views.markup import duration, plural, shortened, size
 
@@ -42,11 +43,11 @@ def _rectangles(boxes: list[tuple[float, float, float, float]], colour: str) -> 
     return PolyCollection(corners, facecolors=[(colour, 0.3)], edgecolors=colour, linewidths=0.5)
 
 
-def memory(program: Program) -> Chart:
+def memory(plans: Sequence[Plan]) -> Chart:
     """A rectangle for each tensor: where it lies in the arena, and for how long."""
     chart, axes = new_chart(3.6)
     start = 0
-    for plan in program.plans:
+    for plan in plans:
         spans = lifetimes(plan)
         boxes: list[Any] = [
             (start + first, buffer.offset, last - first + 1, buffer.nbytes)
@@ -57,8 +58,8 @@ def memory(program: Program) -> Chart:
         bound = plan.memory.lower_bound_bytes
         axes.plot([start, end], [bound, bound], color=INK, linewidth=1, linestyle="--")
         start = end
-    arena = max(plan.memory.arena_bytes for plan in program.plans)
-    least = max(plan.memory.lower_bound_bytes for plan in program.plans)
+    arena = max(plan.memory.arena_bytes for plan in plans)
+    least = max(plan.memory.lower_bound_bytes for plan in plans)
     axes.set_title(
         f"Arena: {size(arena)}. Dashed, the most live at once: {size(least)}.", loc="left"
     )
@@ -68,15 +69,15 @@ def memory(program: Program) -> Chart:
     return chart.inked()
 
 
-def streams(program: Program) -> Chart:
+def streams(plans: Sequence[Plan]) -> Chart:
     """The steps of a phase do not depend on each other, and its streams run side by side."""
     boxes: list[Any] = []
     start = 0
-    for plan in program.plans:
+    for plan in plans:
         places = dict.fromkeys((start + step.phase, step.stream) for step in plan.steps)
         boxes += [(phase, stream - 0.35, 1, 0.7) for phase, stream in places]
         start = max((phase + 1 for phase, _ in places), default=start)
-    count = max((step.stream + 1 for plan in program.plans for step in plan.steps), default=1)
+    count = max((step.stream + 1 for plan in plans for step in plan.steps), default=1)
     chart, axes = new_chart(0.8 + 0.35 * count)
     axes.add_collection(_rectangles(boxes, BLUE))
     axes.set_yticks(range(count), [f"stream {number}" for number in range(count)])
@@ -115,7 +116,7 @@ def roofline(profile: DataFrame) -> Chart:
 
 CHARTS: dict[str, Any] = {
     "time": lambda program, inputs=None: time(program.profile(inputs)),
-    "memory": memory,
-    "streams": streams,
+    "memory": lambda program: memory(program.plans),
+    "streams": lambda program: streams(program.plans),
     "roofline": lambda program, inputs=None: roofline(program.profile(inputs)),
 }

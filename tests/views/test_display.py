@@ -206,6 +206,14 @@ def test_a_program_shows_each_kernel_beside_its_nodes():
     assert "gate sign" in client.text("main") and program.steps.kernel[last] in client.text("main")
 
 
+def test_a_program_that_example_shapes_do_not_fit_says_so():
+    text = "(float[n] x) => (float[7, m] y) { y = Reshape(x, rows) }"
+    program = passlab.compile(parse(text, rows=[7, -1]), device="cpu")
+    assert "Call it first" in mime_bundle(program)["text/html"]
+    program({"x": normal(21)})
+    assert "f32[7, 3]" in mime_bundle(program)["image/svg+xml"]
+
+
 def test_times_are_measured_given_inputs():
     program = passlab.compile(layers(1), device="cpu")
     client = Client(passlab.view(program, inputs={"x": normal(2, 4)}))

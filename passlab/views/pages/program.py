@@ -13,6 +13,7 @@ from pygments.token import Comment, Keyword, Number
 
 from passlab.core.errors import PasslabError
 from passlab.devices.program import Program
+from passlab.kernels.generation import KernelLaunch
 from passlab.kernels.steps import Step
 from passlab.views import program_charts
 from passlab.views.graphs.diagram import Box
@@ -24,7 +25,7 @@ from passlab.views.pages.page import Page, Panes, Request, checked, meter, secti
 _HEAT_STEPS = (0.05, 0.2, 0.5)  # Fractions of the slowest step's time.
 _TABS = ("Graph", "Kernels", "Time", "Memory", "Streams", "Roofline")
 _CAPTIONS = {
-    "Memory": "Each rectangle is a tensor: its place in the arena, and the phases that it lives.",
+    "Memory": "Each rectangle is a tensor: its place in the arena, and how long it is needed.",
     "Streams": "The steps of one phase do not depend on each other, and its streams run together.",
     "Roofline": "A launch under the slope is limited by memory, and under the flat by arithmetic.",
 }
@@ -43,9 +44,9 @@ class _PlanPage(ModelPage):
         self._numbers = {step: number for number, step in enumerate(steps)}
         self._slowest = max(microseconds.values(), default=0) or 1
         nodes = [each.node for plan in plans for each in plan.operations]
-        facts = {value: fact for step in steps[:1] for value, fact in step.facts.items()}
-        for plan in plans[1:]:
-            facts.update(plan.steps[0].facts if plan.steps else {})
+        facts = {
+            v: fact for plan in plans for step in plan.steps[:1] for v, fact in step.facts.items()
+        }
         read = dict.fromkeys(value for node in nodes for value in node.inputs if value)
         inputs = [value for value in read if any(value.name in plan.inputs for plan in plans)]
         results = [value for plan in plans for value in plan.results]
@@ -72,12 +73,9 @@ class _PlanPage(ModelPage):
             box.badge = plural(len(steps), "step")
         else:
             (step,) = steps
-            box.style = "elementwise" if _sources(step) else "product"
+            is_generated = any(isinstance(each, KernelLaunch) for each in step.launches)
+            box.style = "elementwise" if is_generated else "product"
             box.badge = step.implementation if len(step.operations) == 1 else ""
-
-
-def _sources(step: Step) -> list[str]:
-    return [launch.source for launch in step.launches if hasattr(launch, "source")]
 
 
 def _highlighted(source: str) -> Iterator[Any]:
@@ -90,7 +88,8 @@ class ProgramPage(Page):
     """The selection is a row of `program.steps`. Given inputs, times are measured."""
 
     def __init__(self, program: Program, inputs: Any = None) -> None:
-        self._program, self._profile = program, program.profile(inputs)
+        # Both are kept, since a later call with other shapes gives the program other plans.
+        self._profile, self._plans = program.profile(inputs), program.plans
         self._times, self._origin = program_charts.launch_times(self._profile)
         estimate = self._profile.attrs["floor_us"]
         self._about_times = f"Times are {estimate if self._origin == 'estimated' else 'measured'}."
@@ -182,13 +181,11 @@ class ProgramPage(Page):
         )
 
     def _chart(self) -> Markup:
-        timed = {"Time": program_charts.time, "Roofline": program_charts.roofline}.get(self._tab)
-        chart = (
-            timed(self._profile)
-            if timed
-            else program_charts.CHARTS[self._tab.lower()](self._program)
-        )
-        caption = _CAPTIONS.get(self._tab, ""), " ", self._about_times if timed else ""
+        timed = {"Time": program_charts.time, "Roofline": program_charts.roofline}
+        planned = {"Memory": program_charts.memory, "Streams": program_charts.streams}
+        tab = self._tab
+        chart = timed[tab](self._profile) if tab in timed else planned[tab](self._plans)
+        caption = _CAPTIONS.get(tab, ""), " ", self._about_times if tab in timed else ""
         return sheet(chart.svg(), tag("p", muted(caption)))
 
     def panes(self) -> Panes:

@@ -25,15 +25,13 @@ class ResultPage(Page):
         return join(frame_table(result.summary), picture, tag("div", muted(result.caption)))
 
 
-class TablePage(Page):
-    """For anything else: its `caption` or its text, and its `frame` if it has one."""
+class TextPage(Page):
+    """For what cannot be drawn: its text, and the reason."""
 
     is_interactive = False
 
-    def __init__(self, subject: Any) -> None:
-        self._subject, self.title = subject, type(subject).__name__
+    def __init__(self, subject: Any, reason: str = "") -> None:
+        self._text, self._reason, self.title = repr(subject), reason, type(subject).__name__
 
     def summary(self, picture: Markup | None) -> Markup:
-        text = getattr(self._subject, "caption", None) or repr(self._subject)
-        frame = getattr(self._subject, "frame", ())
-        return join(tag("pre", text), frame_table(frame) if len(frame) else None)
+        return join(tag("pre", self._text), muted(self._reason))
