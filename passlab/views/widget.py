@@ -32,6 +32,7 @@ class View(anywidget.AnyWidget):
 
     _esm = exporting.script() + asset("widget.js")
     _css = exporting.styles()
+    _shell: Any = None
     selection = traitlets.Any()
 
     def __init__(
@@ -43,12 +44,14 @@ class View(anywidget.AnyWidget):
         self._lock = threading.RLock()  # JupyterLab delivers clicks on a thread of their own.
         super().__init__(selection=self._page.selection)
         self.on_msg(self._receive)
-        if (shell := get_ipython()) is not None:
-            shell.events.register("post_run_cell", self._catch_up)
+        self._shell = get_ipython()
+        if self._shell is not None:
+            self._shell.events.register("post_run_cell", self._catch_up)
 
     def close(self) -> None:
-        if getattr(self, "comm", None) and (shell := get_ipython()) is not None:
-            shell.events.unregister("post_run_cell", self._catch_up)
+        if self._shell is not None:
+            self._shell.events.unregister("post_run_cell", self._catch_up)
+            self._shell = None
         super().close()
 
     def _catch_up(self, _: Any = None) -> None:

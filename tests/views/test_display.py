@@ -207,7 +207,7 @@ def test_a_program_shows_each_kernel_beside_its_nodes():
 
 
 def test_a_program_that_example_shapes_do_not_fit_says_so():
-    text = "(float[n] x) => (float[7, m] y) { y = Reshape(x, rows) }"
+    text = "(float[n] x) => (float[7, m] y) { t = Reshape(x, rows)  y = Softmax(t) }"
     program = passlab.compile(parse(text, rows=[7, -1]), device="cpu")
     assert "Call it first" in mime_bundle(program)["text/html"]
     program({"x": normal(21)})
