@@ -125,6 +125,10 @@ class Tracer:
     def take(self, x: Traced, indices: Traced, axis: int) -> Traced:
         return self.gather(x, [indices], axis)
 
+    def checked(self, x: Traced, index: Sequence[Traced]) -> tuple[Traced, ...]:
+        """Kernels check every index that they use."""
+        return tuple(index)
+
     def pick(self, indices: Traced, size: int, at: Position) -> Index:
         """One element of `indices` as a position along an axis of this size."""
         if indices.known is not None and -size <= indices.known < size:

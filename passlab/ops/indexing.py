@@ -117,7 +117,7 @@ class GatherElements(Moving):
     def array(self, xp: Any, x: Array, indices: Array) -> Array:
         index = positions(xp, indices.shape)
         index[self.axis] = indices
-        return x[tuple(index)]
+        return x[xp.checked(x, index)]
 
 
 class GatherND(Moving):
@@ -130,7 +130,7 @@ class GatherND(Moving):
 
     def array(self, xp: Any, x: Array, indices: Array) -> Array:
         batches = positions(xp, indices.shape[:-1])[: self.batch_dims]
-        return x[(*batches, *(indices[..., i] for i in range(indices.shape[-1])))]
+        return x[xp.checked(x, [*batches, *(indices[..., i] for i in range(indices.shape[-1]))])]
 
 
 class Trilu(Moving):

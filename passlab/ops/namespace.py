@@ -60,15 +60,22 @@ class Namespace:
         """Marks what a kernel should write to memory, rather than compute again for each use."""
         return x
 
+    def checked(self, x: Array, index: Sequence[Array]) -> tuple[Array, ...]:
+        """An index into `x`. CuPy would wrap one that is out of range."""
+        for each, size in zip(index, x.shape, strict=False):
+            if ((each < -size) | (each >= size)).any():
+                raise IndexError(f"an index is out of range for size {size}")
+        return tuple(index)
+
     def scattered(
         self, x: Array, index: Sequence[Array], updates: Array, function: str | None
     ) -> Array:
         """A copy of `x` where `updates` replace x[index], or are combined with it by a function."""
-        y = x.copy()
+        y, index = x.copy(), self.checked(x, index)
         if function is None:
-            y[tuple(index)] = updates
+            y[index] = updates
         else:
-            getattr(self, function).at(y, tuple(index), updates)
+            getattr(self, function).at(y, index, updates)
         return y
 
     def cumulative(self, function: str, x: Array, axis: int) -> Array:
@@ -117,6 +124,9 @@ class Namespace:
 
 
 class _Host(Namespace):
+    def checked(self, x: Array, index: Sequence[Array]) -> tuple[Array, ...]:
+        return tuple(index)
+
     def erf(self, x: Array) -> Array:
         """SciPy's takes an element at a time, and would be a quarter of a transformer's time."""
         if x.dtype != dtypes.FLOAT32:

@@ -81,4 +81,4 @@ class ReverseSequence(Operator):
         index = positions(xp, x.shape[:2])
         time, lengths = index[self.time_axis], lengths.reshape(along(self.batch_axis, 2))
         index[self.time_axis] = xp.where(time < lengths, lengths - 1 - time, time)
-        return x[tuple(index)]
+        return x[xp.checked(x, index)]

@@ -9,6 +9,7 @@ import passlab
 from passlab.core import dims
 from passlab.core.errors import InputError
 from passlab.graph.shapes import Facts
+from passlab.ops.namespace import Namespace
 from tests.ops.batches import side_by_side, single
 from tests.support import assert_close, normal, oracle, parse
 
@@ -174,6 +175,14 @@ def test_scattering_out_of_range_is_an_error(index, device):
         program(inputs)
     valid = {**inputs, "in1": np.int64([[1], [-1]])}
     assert_close(program(valid), oracle(model, valid))
+
+
+def test_array_code_checks_indices_itself_where_its_library_would_wrap_them():
+    xp, x = Namespace(np, "scipy.special"), normal(5, 2)
+    assert len(xp.checked(x, [np.int64([-5, 4]), np.int64([1])])) == 2
+    for index in ([np.int64([5])], [np.int64([0]), np.int64([-3])]):
+        with pytest.raises(IndexError):
+            xp.checked(x, index)
 
 
 def test_sixteen_bit_storage_sums_a_scatter_in_float32(device):
