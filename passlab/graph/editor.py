@@ -15,6 +15,7 @@ from passlab.graph.structure import (
     all_nodes,
     defined_values,
     is_op,
+    rewire,
     sort_and_check,
     unlink,
     use_count,
@@ -202,7 +203,7 @@ class Editor:
         unread = not use_count(new)
         for node, position in old.uses():
             if node not in fresh:
-                node.replace_input_with(position, new)
+                rewire(node, position, new)
                 self.rewired.append(node)
         if old.is_graph_output():
             self._replace_output(old, new)
@@ -216,7 +217,7 @@ class Editor:
             alias = ir.Node("", "Identity", [new])
             self.insert(alias, old.producer() or graph[0])
             new = alias.outputs[0]
-        for _ in range(graph.outputs.count(old)):
+        while old is not new and old.is_graph_output():
             graph.outputs[graph.outputs.index(old)] = new
         self._pass_name(old, new)
 

@@ -77,6 +77,17 @@ def nodes_from(node: ir.Node) -> Iterator[ir.Node]:
         link = link.next
 
 
+def rewire(node: ir.Node, position: int, value: ir.Value) -> None:
+    """Changes one input. `Node.replace_input_with` is slow for a node with thousands of them."""
+    inputs = node.inputs
+    if (old := inputs[position]) is None or getattr(node, "device_configurations", ()):
+        node.replace_input_with(position, value)
+        return
+    node._inputs = (*inputs[:position], value, *inputs[position + 1 :])
+    old._remove_usage(node, position)
+    value._add_usage(node, position)
+
+
 def unlink(node: ir.Node) -> None:
     """Takes a node out of its graph for good. `Graph.remove` takes time for each graph output."""
     assert node.graph is not None
