@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,10 +105,16 @@ class Specialization:
             self._bodies[graph] = Specializer(segment, owner.stages, owner.target)
         return self._bodies[graph]
 
+    def family(self) -> Iterator[Specialization]:
+        """This plan, and those that exist only for its sake."""
+        yield self
+        for inner in (self.rest, *self._bodies.values()):
+            if inner is not None:
+                yield from inner.specializations()
+
     def close(self) -> None:
-        for part in (self.executable, self.rest, *self._bodies.values()):
-            if part is not None:
-                part.close()
+        if self.executable is not None:
+            self.executable.close()
 
 
 class _Part:
@@ -136,13 +142,15 @@ class _Part:
         self.recent.move_to_end(key)
         return self.recent[key]
 
-    def loaded(self, device: Device, values: Arrays) -> Specialization:
+    def loaded(self, call: _Call, values: Arrays) -> Specialization:
         chosen = self.specialize(values)
         try:
-            chosen.executable = chosen.executable or device.load(chosen.plan)
+            chosen.executable = chosen.executable or call.device.load(chosen.plan)
         finally:  # Only now, so that the weights always have a plan that holds them.
             while len(self.recent) > MAX_PLANS:
-                self.recent.popitem(last=False)[1].close()
+                for evicted in self.recent.popitem(last=False)[1].family():
+                    evicted.close()
+                    call.used.pop(evicted, None)
         return chosen
 
 
@@ -188,7 +196,7 @@ class Specializer:
         """Adds the results to `values`. What one part gives the next stays on the device."""
         for part in self._parts:
             stays = on_device or part is not self._parts[-1]
-            part.loaded(call.device, values).run(call, values, stays)
+            part.loaded(call, values).run(call, values, stays)
 
     def run(self, device: Device, inputs: Arrays, on_device: bool) -> Arrays:
         call, values = _Call(device, {}), dict(inputs)
@@ -198,8 +206,12 @@ class Specializer:
             self._latest = list(call.used) or self._latest
         return {name: call.delivered(values[name], on_device) for name in self.output_names}
 
-    def close(self) -> None:
-        """Cancels whatever is still being compiled in the background."""
+    def specializations(self) -> Iterator[Specialization]:
         for part in self._parts:
             for each in part.recent.values():
-                each.close()
+                yield from each.family()
+
+    def close(self) -> None:
+        """Cancels whatever is still being compiled in the background."""
+        for each in self.specializations():
+            each.close()

@@ -60,6 +60,19 @@ def test_a_loop_ends_on_its_condition_and_its_state_may_grow(device):
     assert program({"x": np.ones(3, "f"), "go": np.array(False)})["y"].tolist() == [1] * 3
 
 
+def test_a_loop_through_many_shapes_keeps_few_plans():
+    model = parse(
+        """(float[1] x, int64 count) => (float[m] y) {
+        y = Loop(count, , x) <body = grow (int64 i, bool on, float[k] v) => (bool go, float[j] u) {
+            u = Concat<axis=0>(v, x)
+            go = Identity(on)
+        }> }"""
+    )
+    program = passlab.compile(model, device="cpu")
+    assert program({"x": normal(1), "count": np.array(30)})["y"].size == 31
+    assert len(program.plans) <= 1 + specializing.MAX_PLANS
+
+
 def test_only_the_branch_that_is_taken_has_to_fit(device):
     model = parse(
         """(float[n] x, bool flag) => (y) {
