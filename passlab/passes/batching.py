@@ -46,6 +46,11 @@ class Batch:
         return value
 
 
+def is_in_graph(value: ir.Value | None) -> bool:
+    """A value made for one reader goes again if that reader turns out to be dead."""
+    return value is not None and value.graph is not None
+
+
 @contextlib.contextmanager
 def batch(graph: Rewriter, root: ir.Node | None = None) -> Iterator[Batch]:
     edits = Batch(graph)

@@ -19,53 +19,13 @@ from passlab.ops import dtypes
 from passlab.ops.base import axis_of
 from passlab.ops.creation import constant_array
 from passlab.passes.padding import Padding
-from passlab.passes.settings import Site, attributes
+from passlab.passes.settings import EditableSite, attributes
 from passlab.passes.sizes import divided, shape_of, size_of
 from passlab.rewrite.rewriter import Rewriter
 from passlab.rewrite.terms import Declined, Tensor, op, require
 
 
-class Old(Site):
-    """A node that still has the meaning of its old opset."""
-
-    def __init__(self, node: ir.Node, graph: Rewriter) -> None:
-        super().__init__(node, graph)
-        self._inputs, self._attributes = node.inputs, dict(node.attributes)
-        self._constants: list[ir.Value | None] = []
-
-    def restore(self) -> None:
-        """Undoes the edits of a conversion that has failed halfway."""
-        self.node.resize_inputs(len(self._inputs))
-        for position, value in enumerate(self._inputs):
-            self.node.replace_input_with(position, value)
-        self.node.attributes.clear()
-        self.node.attributes.update(self._attributes)
-
-    def release(self) -> None:
-        """Removes what the node no longer reads."""
-        if self._constants:
-            self.graph.rewired.append(self.node)
-            self.graph.prune(filter(None, (*self._inputs, *self._constants)))
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self.node.attributes[name] = ir.convenience.convert_attribute(name, value)
-
-    def drop(self, *names: str) -> None:
-        for name in names:
-            self.node.attributes.pop(name, None)
-
-    def set_input(self, position: int, array: Any) -> None:
-        """Makes an input a constant, or leaves it out."""
-        node, graph = self.node, self.graph
-        node.resize_inputs(max(len(node.inputs), position + 1))
-        value = None if array is None else graph.add_constant(np.asarray(array), node.op_type)
-        self._constants.append(value)
-        node.replace_input_with(position, value)
-        while node.inputs and node.inputs[-1] is None:
-            node.resize_inputs(len(node.inputs) - 1)
-
-
-Change = Callable[[Old], Any]
+Change = Callable[[EditableSite], Any]
 Table = dict[str, list[tuple[int, Change]]]
 RAISING: Table = {}
 LOWERING: Table = {}
@@ -89,7 +49,7 @@ def _at(table: Table, version: int, op_types: str) -> Callable[[Change], Change]
 
 
 @_at(RAISING, 7, "Add Sub Mul Div Pow And Or Xor Equal Greater Less Gemm")
-def _broadcast_from_the_end(old: Old) -> Any:
+def _broadcast_from_the_end(old: EditableSite) -> Any:
     axis = old["axis"] if old["broadcast"] else None
     old.drop("broadcast", "axis")
     a, b = old.input(0), old.input(1)
@@ -100,42 +60,42 @@ def _broadcast_from_the_end(old: Old) -> Any:
 
 
 @_at(RAISING, 7, "BatchNormalization Dropout")
-def _drop_is_test(old: Old) -> None:
+def _drop_is_test(old: EditableSite) -> None:
     old.drop("is_test")
 
 
 @_at(RAISING, 9, "Scan")
-def _refuse_batched_scan(old: Old) -> None:
+def _refuse_batched_scan(old: EditableSite) -> None:
     raise Declined("Scan had a batch axis before opset 9")
 
 
 @_at(RAISING, 10, "Dropout")
 @_at(LOWERING, 10, "Dropout")
 @_at(RAISING, 14, "BatchNormalization")
-def _only_the_first_output(old: Old) -> None:
+def _only_the_first_output(old: EditableSite) -> None:
     require(not any(map(use_count, old.node.outputs[1:])), "its further outputs have changed")
     old.node.resize_outputs(1)
 
 
 @_at(RAISING, 10, "TopK")
-def _k_as_input(old: Old) -> None:
+def _k_as_input(old: EditableSite) -> None:
     old.set_input(1, np.array([old["k"]], np.int64))
     old.drop("k")
 
 
 @_at(LOWERING, 10, "TopK")
-def _k_as_attribute(old: Old) -> None:
+def _k_as_attribute(old: EditableSite) -> None:
     old["k"] = old["K"][0]
     old.set_input(1, None)
 
 
 @_at(LOWERING, 10, "Slice")
-def _drop_steps(old: Old) -> None:
+def _drop_steps(old: EditableSite) -> None:
     require(set(old["steps"] or ()) <= {1}, "steps need opset 10")
     old.set_input(4, None)
 
 
-def _resize(old: Old, x: Any, scales: Any, rounding: str) -> Any:
+def _resize(old: EditableSite, x: Any, scales: Any, rounding: str) -> Any:
     mode = old["mode"]
     if old.graph.opset == 10:
         return op.Resize(x, scales, mode=mode)
@@ -145,12 +105,12 @@ def _resize(old: Old, x: Any, scales: Any, rounding: str) -> Any:
 
 
 @_at(RAISING, 10, "Upsample")
-def _upsample_as_resize(old: Old) -> Any:
+def _upsample_as_resize(old: EditableSite) -> Any:
     return _resize(old, old.input(), old.input(1) or np.float32(old["scales"]), "floor")
 
 
 @_at(RAISING, 11, "Resize")
-def _state_coordinates(old: Old) -> Any:
+def _state_coordinates(old: EditableSite) -> Any:
     """Runtimes round the nearest position down when enlarging, and up when shrinking."""
     x, scales = old.input(0), old.input(1)
     if old["mode"] != "nearest" or (scales.constant is not None and scales.constant.min() >= 1):
@@ -161,7 +121,7 @@ def _state_coordinates(old: Old) -> Any:
 
 
 @_at(LOWERING, 11, "Resize")
-def _imply_coordinates(old: Old) -> Any:
+def _imply_coordinates(old: EditableSite) -> Any:
     x, scales, mode = old.input(0), old.input(2), old["mode"]
     require(old.input(3) is None, "sizes need opset 11")
     fits = mode == "linear" or (mode == "nearest" and old["nearest_mode"] == "floor")
@@ -171,7 +131,7 @@ def _imply_coordinates(old: Old) -> Any:
 
 
 @_at(RAISING, 13, "Resize")
-def _drop_placeholders(old: Old) -> None:
+def _drop_placeholders(old: EditableSite) -> None:
     retired = old["coordinate_transformation_mode"] == "tf_half_pixel_for_nn"
     require(not retired, "tf_half_pixel_for_nn was removed in opset 13")
     if old.input(3) is not None:
@@ -179,7 +139,7 @@ def _drop_placeholders(old: Old) -> None:
 
 
 @_at(LOWERING, 13, "Resize")
-def _add_placeholders(old: Old) -> None:
+def _add_placeholders(old: EditableSite) -> None:
     for position in (1, 2):
         if old.input(position) is None:
             old.set_input(position, np.zeros(0, np.float32))
@@ -187,7 +147,7 @@ def _add_placeholders(old: Old) -> None:
 
 @_at(RAISING, 11, "Scatter")
 @_at(LOWERING, 11, "ScatterElements")
-def _rename_scatter(old: Old) -> Any:
+def _rename_scatter(old: EditableSite) -> Any:
     require(old["reduction"] in (None, "none"), "a reduction needs opset 16")
     scatter = op.Scatter if old.graph.opset < 11 else op.ScatterElements
     x = old.input()
@@ -195,33 +155,33 @@ def _rename_scatter(old: Old) -> Any:
 
 
 @_at(RAISING, 11, "Pad")
-def _fill_as_input(old: Old) -> None:
+def _fill_as_input(old: EditableSite) -> None:
     if old["value"]:
         old.set_input(2, np.asarray(old["value"], old.input().dtype))
     old.drop("value")
 
 
 @_at(LOWERING, 11, "Pad")
-def _fill_as_attribute(old: Old) -> None:
+def _fill_as_attribute(old: EditableSite) -> None:
     old["value"] = float(Padding.of(old.node, old.graph).fill)
     old.set_input(2, None)
 
 
 @_at(LOWERING, 18, "Pad")
-def _pad_every_axis(old: Old) -> None:
+def _pad_every_axis(old: EditableSite) -> None:
     if old.input(3) is not None:
         old.set_input(1, np.array(Padding.of(old.node, old.graph).pads, np.int64))
         old.set_input(3, None)
 
 
 @_at(LOWERING, 11, "Gemm")
-def _add_bias(old: Old) -> None:
+def _add_bias(old: EditableSite) -> None:
     if old.input(2) is None:
         old.set_input(2, np.zeros(1, old.input().dtype))
 
 
 @_at(LOWERING, 29, "Gemm")
-def _multiply_matrices_only(old: Old) -> Any:
+def _multiply_matrices_only(old: EditableSite) -> Any:
     a, b, c = map(old.input, range(3))
     if a.rank == 2:
         return None
@@ -233,7 +193,7 @@ def _multiply_matrices_only(old: Old) -> Any:
 
 @_at(LOWERING, 11, f"{_SOFTMAXES} {_REDUCTIONS} ReduceSum ArgMax ArgMin TopK Compress OneHot")
 @_at(LOWERING, 11, "Concat Split Slice Gather Flatten Squeeze Unsqueeze")
-def _count_axes_from_the_front(old: Old) -> None:
+def _count_axes_from_the_front(old: EditableSite) -> None:
     kind = old.node.op_type
     for name in ("axis", "axes"):
         given = old[name]
@@ -249,14 +209,14 @@ def _count_axes_from_the_front(old: Old) -> None:
 
 
 @_at(LOWERING, 12, "Constant")
-def _constant_as_tensor(old: Old) -> None:
+def _constant_as_tensor(old: EditableSite) -> None:
     if (array := constant_array(old.node)) is not None:
         old.drop(*old.node.attributes)
         old["value"] = tensor_of(array)
 
 
 @_at(LOWERING, 12, "Dropout")
-def _drop_training_mode(old: Old) -> None:
+def _drop_training_mode(old: EditableSite) -> None:
     require(not old["training_mode"], "training mode needs opset 12")
     old.drop("seed")
     old.set_input(2, None)
@@ -264,13 +224,13 @@ def _drop_training_mode(old: Old) -> None:
 
 
 @_at(LOWERING, 12, "Pow")
-def _cast_exponent(old: Old) -> Any:
+def _cast_exponent(old: EditableSite) -> Any:
     x, y = old.input(0), old.input(1)
     return None if x.dtype == y.dtype else x ** op.Cast(y, to=x.dtype)
 
 
 @_at(LOWERING, 12, "Max Min")
-def _select_integers(old: Old) -> Any:
+def _select_integers(old: EditableSite) -> Any:
     result, *others = map(old.input, range(len(old.node.inputs)))
     if result.fact.dtype not in dtypes.INTEGERS:
         return None
@@ -280,7 +240,7 @@ def _select_integers(old: Old) -> Any:
 
 
 @_at(RAISING, 13, _SOFTMAXES)
-def _flatten_explicitly(old: Old) -> Any:
+def _flatten_explicitly(old: EditableSite) -> Any:
     """Before opset 13 these work on all axes from `axis` on, taken together."""
     x, axis = old.input(), old["axis"]
     if axis == -1 or (x.fact.shape is not None and set(x.shape[axis:][1:]) <= {1}):
@@ -291,7 +251,7 @@ def _flatten_explicitly(old: Old) -> Any:
 
 
 @_at(LOWERING, 13, _SOFTMAXES)
-def _move_axis_last(old: Old) -> Any:
+def _move_axis_last(old: EditableSite) -> Any:
     x, axis = old.input(), old["axis"]
     if axis == -1 or set(x.shape[axis:][1:]) <= {1}:
         old["axis"] = axis
@@ -303,14 +263,14 @@ def _move_axis_last(old: Old) -> Any:
 
 
 @_at(LOWERING, 13, "QuantizeLinear DequantizeLinear")
-def _quantize_per_tensor(old: Old) -> None:
+def _quantize_per_tensor(old: EditableSite) -> None:
     require(set(old.input(1).shape) <= {1}, "a scale for each channel needs opset 13")
     old.drop("axis")
 
 
 @_at(LOWERING, 13, "ReduceSum")
 @_at(LOWERING, 18, _REDUCTIONS)
-def _drop_empty_axes(old: Old) -> Any:
+def _drop_empty_axes(old: EditableSite) -> Any:
     if not old["axes"] and old["noop_with_empty_axes"]:
         x, kind = old.input(), old.node.op_type.removeprefix("Reduce")
         alone = {"L1": op.Abs(x), "L2": op.Abs(x), "LogSum": op.Log(x), "SumSquare": x * x}
@@ -320,7 +280,7 @@ def _drop_empty_axes(old: Old) -> Any:
 
 
 @_at(LOWERING, 14, "Reshape")
-def _drop_allowzero(old: Old) -> None:
+def _drop_allowzero(old: EditableSite) -> None:
     if old["allowzero"]:
         target = old.input(1).fact
         sizes = target.contents().tolist() if target.is_small else [None]
@@ -329,7 +289,7 @@ def _drop_allowzero(old: Old) -> None:
 
 
 @_at(LOWERING, 15, "Shape")
-def _slice_shape(old: Old) -> Any:
+def _slice_shape(old: EditableSite) -> Any:
     start, end = old["start"], old["end"]
     if not start and end is None:
         return None
@@ -338,30 +298,30 @@ def _slice_shape(old: Old) -> Any:
 
 
 @_at(RAISING, 16, "RoiAlign")
-def _state_roi_coordinates(old: Old) -> None:
+def _state_roi_coordinates(old: EditableSite) -> None:
     old["coordinate_transformation_mode"] = "output_half_pixel"
 
 
 @_at(LOWERING, 16, "RoiAlign")
-def _imply_roi_coordinates(old: Old) -> None:
+def _imply_roi_coordinates(old: EditableSite) -> None:
     name = "coordinate_transformation_mode"
     require(old[name] == "output_half_pixel", "half_pixel needs opset 16")
     old.drop(name)
 
 
 @_at(LOWERING, 18, "OptionalHasElement OptionalGetElement")
-def _take_optionals_only(old: Old) -> None:
+def _take_optionals_only(old: EditableSite) -> None:
     require(old.input() and old.input().fact.container, "a plain tensor or none needs opset 18")
 
 
 @_at(RAISING, 18, "Split")
-def _count_outputs(old: Old) -> None:
+def _count_outputs(old: EditableSite) -> None:
     if old.input(1) is None and not old["split"]:
         old["num_outputs"] = len(old.node.outputs)
 
 
 @_at(LOWERING, 18, "Split")
-def _state_uneven_parts(old: Old) -> Any:
+def _state_uneven_parts(old: EditableSite) -> Any:
     x, axis, count = old.input(), old["axis"], old["num_outputs"]
     old.drop("num_outputs")
     if not count or dims.exact_quotient(x.shape[axis], count) is not None:
@@ -374,23 +334,23 @@ def _state_uneven_parts(old: Old) -> Any:
 
 @_at(RAISING, 20, "DFT")
 @_at(LOWERING, 20, "DFT")
-def _state_dft_axis(old: Old) -> None:
+def _state_dft_axis(old: EditableSite) -> None:
     old["axis"] = -2 if old["axis"] is None else old["axis"]
 
 
 @_at(RAISING, 20, "GridSample")
-def _rename_grid_mode(old: Old) -> None:
+def _rename_grid_mode(old: EditableSite) -> None:
     old["mode"] = _GRID_MODES.get(old["mode"], old["mode"])
 
 
 @_at(LOWERING, 20, "GridSample")
-def _sample_images_only(old: Old) -> None:
+def _sample_images_only(old: EditableSite) -> None:
     require(old.input().rank == 4, "ranks other than 4 need opset 20")
     old["mode"] = {new: name for name, new in _GRID_MODES.items()}.get(old["mode"], old["mode"])
 
 
 @_at(RAISING, 21, "GroupNormalization")
-def _scale_each_channel(old: Old) -> Any:
+def _scale_each_channel(old: EditableSite) -> Any:
     """Opset 18 has a scale and a bias for each group."""
     x = old.input()
     repeats = shape_of(1, divided(size_of(x, 1), old["num_groups"]))
@@ -403,17 +363,17 @@ def _scale_each_channel(old: Old) -> Any:
 
 
 @_at(LOWERING, 28, "Mod")
-def _floor_integers_only(old: Old) -> None:
+def _floor_integers_only(old: EditableSite) -> None:
     require(old["fmod"] or old.input().dtype in dtypes.INTEGERS, "floats need fmod=1 or opset 28")
 
 
 @_at(RAISING, 29, "HammingWindow")
-def _state_coefficients(old: Old) -> None:
+def _state_coefficients(old: EditableSite) -> None:
     old["alpha"], old["beta"] = 25 / 46, 21 / 46
 
 
 @_at(LOWERING, 29, "HammingWindow")
-def _imply_coefficients(old: Old) -> None:
+def _imply_coefficients(old: EditableSite) -> None:
     same = np.allclose([old["alpha"], old["beta"]], [25 / 46, 21 / 46], rtol=1e-6)
     require(same, "its coefficients need opset 29")
     old.drop("alpha", "beta")

@@ -17,8 +17,8 @@ from passlab.ops.base import signature
 from passlab.ops.schema import LATEST_OPSET, Signature
 from passlab.passes import decompositions
 from passlab.passes.batching import Batch, batch
-from passlab.passes.opset_changes import LOWERING, NEW_VALUES, RAISING, Old
-from passlab.passes.settings import attributes
+from passlab.passes.opset_changes import LOWERING, NEW_VALUES, RAISING
+from passlab.passes.settings import EditableSite, attributes
 from passlab.rewrite import vetting
 from passlab.rewrite.matching import Matcher
 from passlab.rewrite.passes import Pass
@@ -103,7 +103,7 @@ class _Conversion:
     def _convert(self, node: ir.Node) -> None:
         graph, source = self._graph, self._facts.version(node)
         if node.graph is not None and not _is_unchanged(node.op_type, source, graph.opset):
-            graph.focus, old = node, Old(node, graph)
+            graph.focus, old = node, EditableSite(node, graph)
             try:
                 self._adapt(old, source, graph.opset)
             except Declined:
@@ -115,7 +115,7 @@ class _Conversion:
             self._settle()
         node.version = None
 
-    def _adapt(self, old: Old, source: int, target: int) -> None:
+    def _adapt(self, old: EditableSite, source: int, target: int) -> None:
         graph, node = self._graph, old.node
         for version, change in (RAISING if source < target else LOWERING).get(node.op_type, ()):
             crossed = min(source, target) < version <= max(source, target)
@@ -176,7 +176,7 @@ class _Conversion:
         return made
 
 
-def _move_settings(old: Old, before: Signature, after: Signature) -> None:
+def _move_settings(old: EditableSite, before: Signature, after: Signature) -> None:
     """Turns attributes into the inputs of the same name, or the other way round."""
     node = old.node
     for position in reversed(range(len(after.inputs), 0 if after.variadic else len(node.inputs))):

@@ -14,7 +14,7 @@ from passlab.ops import Kind, dtypes, lookup
 from passlab.ops.base import signature
 from passlab.ops.evaluation import RANDOM, subgraphs
 from passlab.ops.facts import Array
-from passlab.passes.batching import Batch, batch
+from passlab.passes.batching import Batch, batch, is_in_graph
 from passlab.passes.settings import attributes
 from passlab.rewrite.passes import Pass
 from passlab.rewrite.rewriter import Rewriter
@@ -194,7 +194,7 @@ class _Plan:
             for position in inputs:
                 value = operands[position]
                 assert value is not None
-                if (value, node.graph) not in forms:
+                if not is_in_graph(forms.get((value, node.graph))):
                     forms[value, node.graph] = edits.derive(self._form(value), value, node.graph)
                 operands[position] = forms[value, node.graph]
             settings = attributes(node)

@@ -1,9 +1,10 @@
-"""Reading a node's settings, whether its opset has them as attributes or as inputs."""
+"""Reading and changing a node's settings, whether its opset has them as attributes or as inputs."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from passlab.ops.base import signature
@@ -55,3 +56,45 @@ class Site:
 
     def __getitem__(self, name: str) -> Any:
         return setting(self.node, name, self.graph)
+
+
+class EditableSite(Site):
+    """A node whose settings are changed in place."""
+
+    def __init__(self, node: ir.Node, graph: Rewriter) -> None:
+        super().__init__(node, graph)
+        self._inputs, self._attributes = node.inputs, dict(node.attributes)
+        self._constants: list[ir.Value | None] = []
+
+    def restore(self) -> None:
+        """Undoes the edits."""
+        self.node.resize_inputs(len(self._inputs))
+        for position, value in enumerate(self._inputs):
+            self.node.replace_input_with(position, value)
+        self.node.attributes.clear()
+        self.node.attributes.update(self._attributes)
+
+    def release(self) -> None:
+        """Removes what the node no longer reads."""
+        if self._constants:
+            self.graph.rewired.append(self.node)
+            self.graph.prune(filter(None, (*self._inputs, *self._constants)))
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.node.attributes[name] = ir.convenience.convert_attribute(name, value)
+
+    def drop(self, *names: str) -> None:
+        for name in names:
+            self.node.attributes.pop(name, None)
+
+    def set_input(self, position: int, array: Any) -> None:
+        """Makes an input a constant, or leaves it out."""
+        node, graph = self.node, self.graph
+        node.resize_inputs(max(len(node.inputs), position + 1))
+        value = None if array is None else graph.add_constant(np.asarray(array), node.op_type)
+        self._constants.append(value)
+        node.replace_input_with(position, value)
+        while node.inputs and node.inputs[-1] is None:
+            node.resize_inputs(len(node.inputs) - 1)
+
+

@@ -13,7 +13,7 @@ from passlab.core.errors import InputError, unknown_name
 from passlab.graph.shapes import declared
 from passlab.ops import dtypes
 from passlab.ops.facts import Array
-from passlab.passes.batching import Batch, batch
+from passlab.passes.batching import Batch, batch, is_in_graph
 from passlab.passes.identities import merge_transposes, remove_transpose
 from passlab.passes.settings import attributes
 from passlab.passes.shape_arithmetic import constant_target
@@ -62,7 +62,7 @@ class _Relayout:
         self._graph.prune(self._new_forms.values())
 
     def _new_form(self, value: ir.Value, perm: Perm, reader: ir.Node) -> ir.Value:
-        if (value, perm) not in self._new_forms:
+        if not is_in_graph(self._new_forms.get((value, perm))):
             new = self._edits.derive(self._reordered(value, perm), value, reader.graph)
             self._new_forms[value, perm] = new
             if new is not value and self._region.perms.get(value) == perm:

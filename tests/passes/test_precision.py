@@ -62,6 +62,11 @@ def test_models(name, item):
     assert_unchanged(item, run.model)
 
 
+def test_a_dead_reader_does_not_take_the_narrow_form_along():
+    model = parse("(int64[n] x) => (y) { dead = Add(x, c)  y = Mul(x, c) }", c=[3])
+    onnx.checker.check_model(assert_rewrites(to_int32, model).to_onnx(), full_check=True)
+
+
 def test_an_unknown_type_is_refused():
     with pytest.raises(passlab.PasslabError, match="Choose from"):
         ConvertPrecision("float8")
