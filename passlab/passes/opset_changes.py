@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from passlab.core import dims
 from passlab.graph.structure import use_count
@@ -21,9 +20,7 @@ from passlab.ops.creation import constant_array
 from passlab.passes.padding import Padding
 from passlab.passes.settings import EditableSite, attributes
 from passlab.passes.sizes import divided, shape_of, size_of
-from passlab.rewrite.rewriter import Rewriter
 from passlab.rewrite.terms import Declined, Tensor, op, require
-
 
 Change = Callable[[EditableSite], Any]
 Table = dict[str, list[tuple[int, Change]]]

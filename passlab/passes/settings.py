@@ -96,5 +96,3 @@ class EditableSite(Site):
         node.replace_input_with(position, value)
         while node.inputs and node.inputs[-1] is None:
             node.resize_inputs(len(node.inputs) - 1)
-
-
