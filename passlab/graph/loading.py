@@ -83,7 +83,7 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
 def read_file(path: Path) -> ir.Model:
     with _explaining(path), _opened(path) as stream:
         if path.suffix.lower() in TEXT_SUFFIXES:
-            return _from_proto(_parse_text(stream), None, path)
+            return _from_proto(_parse_text(path), None, path)
         return _from_proto(_parse_binary(stream), stream, path)
 
 
@@ -116,14 +116,15 @@ def read_ir(model: ir.Model) -> ir.Model:
     return copy
 
 
-def _parse_text(stream: BinaryIO) -> onnx.ModelProto:
+def _parse_text(path: Path) -> onnx.ModelProto:
     try:
-        return onnx.parser.parse_model(stream.read().decode("utf-8-sig"))
+        return onnx.parser.parse_model(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError as error:
         raise ModelError("it is not UTF-8 text") from error
     except onnx.parser.ParseError as error:
         (detail,) = error.args
-        raise ModelError(detail.decode() if isinstance(detail, bytes) else detail) from error
+        detail = detail.decode(errors="replace") if isinstance(detail, bytes) else detail
+        raise ModelError(f"it is not in ONNX's text format. {' '.join(detail.split())}") from error
 
 
 def _parse_binary(stream: BinaryIO) -> onnx.ModelProto:
