@@ -113,7 +113,7 @@ class Outline:
         for unit in units:
             box = self._box(unit)
             if beyond[unit]:
-                box.badge, box.style = f"⋯ {plural(beyond[unit], 'more link')}", f"{box.style} edge"
+                box.badge = f"⋯ {plural(beyond[unit], 'more link')}"
             if mark is not None and not isinstance(unit, tuple):
                 mark(box, nodes_of(unit))
             places[unit] = diagram.add(box)
