@@ -169,19 +169,19 @@ def merge_scales(x: Tensor, between: Tensor, **found: Any) -> Any:
     return x * _product(factor_of(found, "a"), factor_of(found, "b"), x)
 
 
-_SHIFTED_THEN_SCALED = scaled(shifted(_REGROUPABLE.named("start"), "a").named("sum"), "b")
+_SHIFTED_THEN_SCALED = scaled(shifted(_REGROUPABLE.named("start"), "a").named("total"), "b")
 
 
 @rule(
     any_of(
         shifted(_SHIFTED_THEN_SCALED.named("product"), "c"),
-        scaled(shifted(scaled(_REGROUPABLE, "z").named("product"), "a").named("sum"), "b"),
+        scaled(shifted(scaled(_REGROUPABLE, "z").named("product"), "a").named("total"), "b"),
     )
 )
 @rounds_differently
-def merge_affine_chain(x: Tensor, sum: Tensor, product: Tensor, **found: Any) -> Any:
+def merge_affine_chain(x: Tensor, total: Tensor, product: Tensor, **found: Any) -> Any:
     """(x + a) * b + c, and (x * z + a) * b, are each one product and one sum"""
-    require(only_reader(sum.ir) and only_reader(product.ir), "a step is needed elsewhere too")
+    require(only_reader(total.ir) and only_reader(product.ir), "a step is needed elsewhere too")
     factor = factor_of(found, "b")
     shift = _product(shift_of(found, "a"), factor, x)
     if found["start"] is None:

@@ -137,14 +137,16 @@ def share_shape_values(graph: Rewriter) -> None:
 
 @rule(
     any_of(
-        op.Gather(op.Shape(var.x).named("all"), const.indices, **var.settings),
-        op.Slice(op.Shape(var.x).named("all"), *var.bounds),
+        op.Gather(op.Shape(var.x).named("whole"), const.indices, **var.settings),
+        op.Slice(op.Shape(var.x).named("whole"), *var.bounds),
     ).named("y"),
     examples=["(float[b,n] x) => (y) <int64[1] i = {1}> { s = Shape(x) y = Gather(s, i) }"],
 )
-def narrow_shape(x: Tensor, all: Tensor, y: Tensor) -> Any:
+def narrow_shape(x: Tensor, whole: Tensor, y: Tensor) -> Any:
     """Shape takes a range of axes by itself, from opset 15"""
-    require(only_reader(all.ir) and y.rank == 1 and y.fact.symbols is not None, "nothing is gained")
+    require(
+        only_reader(whole.ir) and y.rank == 1 and y.fact.symbols is not None, "nothing is gained"
+    )
     sizes = tuple(y.fact.symbols)
     starts = [axis for axis in range(x.rank) if x.shape[axis : axis + len(sizes)] == sizes]
     require(starts, "the axes are not adjacent")
