@@ -103,6 +103,8 @@ class Draft:
                 like = next(iter(allowed)) if len(allowed) == 1 else types.get(variable)
                 if like is None and call.op_type == "Pow" and np.asarray(term).dtype.kind == "f":
                     like = types.get(variables[0])
+                if like is None and variable and variable in types and not _is_numpy(term):
+                    raise Declined(f"the element type for the number {term} is not known")
                 role = found.inputs[min(position, len(found.inputs) - 1)] if found else "input"
                 values[position] = self.value(term, like, f"{call.op_type}_{role}")
         return values
@@ -137,13 +139,16 @@ def _excuse_missing_attribute(call: Call, name: str, value: Any, version: int) -
         raise Declined(f"{name} of {call.op_type} needs a newer opset than {version}")
 
 
+def _is_numpy(term: Any) -> bool:
+    return isinstance(term, np.ndarray | np.generic)
+
+
 def _typed(term: Any, like: Any) -> Any:
     array = np.asarray(term)
     if array.dtype.kind == "O" and not all(isinstance(x, str | bytes) for x in array.flat):
         raise Declined(f"{term!r} is not a constant")
-    is_numpy = isinstance(term, np.ndarray | np.generic)
     if like is None:
-        return array if is_numpy or array.dtype != np.float64 else array.astype(np.float32)
+        return array if _is_numpy(term) or array.dtype != np.float64 else array.astype(np.float32)
     converted = array.astype(like, copy=False)
     if like not in dtypes.FLOATS and converted is not array and (converted != array).any():
         raise Declined(f"{array.tolist()} does not fit into {like}")

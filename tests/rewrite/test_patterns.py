@@ -252,3 +252,10 @@ def test_the_work_is_linear_in_long_chains_and_wide_graphs():
         assert run.model.node_count == left
         assert run.stats.attempts.sum() < 2 * model.node_count
     assert len(rules.run(long).model.nodes.sources[0]) == 700
+
+
+def test_a_number_beside_an_operand_of_unknown_type_is_declined():
+    doubled = rule(var.x + var.x)(lambda x: 2 * x)
+    model = graph("a = com.example.F(x) b = Add(a, a) y = Add(b, z)")
+    assert_unchanged(doubled, model)
+    assert "is not known" in doubled.why_not(model).reason[0]
