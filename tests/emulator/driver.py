@@ -7,7 +7,7 @@ import weakref
 
 import numpy as np
 
-from passlab.devices.cpu.device import array_in
+from passlab.kernels.memory import array_in
 from passlab.ops.namespace import NUMPY
 from tests.emulator.compiler import KernelFault, compile_kernels
 from tests.emulator.cublaslt import CublasLt
