@@ -88,6 +88,12 @@ print(sorted({"matplotlib", "anywidget", "pandas"} & sys.modules.keys()))"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
+def test_a_script_that_makes_a_view_exits_quietly():
+    code = "import passlab; kept = passlab.view(passlab.datasets.load('tiny_cnn'))"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 class Elements(HTMLParser):
     def __init__(self, html):
         super().__init__()
