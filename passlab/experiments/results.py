@@ -42,7 +42,8 @@ class Result(hooks.Displayable):
         return hooks.call("plot", self)
 
     def __repr__(self) -> str:
-        return f"{self.summary.to_string(index=False)}\n{self.caption}"
+        table = self.summary
+        return self.caption if table.empty else f"{table.to_string(index=False)}\n{self.caption}"
 
 
 def progress(items: Iterable[Item], doing: str, total: int | None = None) -> Iterable[Item]:
