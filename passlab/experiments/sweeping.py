@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import itertools
 import json
 import math
@@ -31,7 +32,9 @@ from passlab.experiments.results import Bars, Result, number, progress, speedup_
 from passlab.experiments.subjects import DATASET, named_models, named_pipelines, open_model
 from passlab.graph.interface import Shapes
 from passlab.graph.model import Model, ModelLike, load
+from passlab.passes import catalog
 from passlab.rewrite.manager import Manager
+from passlab.rewrite.passes import Pass, as_pass
 
 _AXES = ["model", "pipeline", "shapes", "target"]
 _COLUMNS = [*_AXES, "baseline_ms", *comparison.COLUMNS, "graph_hash", "failure"]
@@ -81,7 +84,17 @@ class _Cell:
         fields = dict(vars(self))
         if isinstance(self.model, Model):
             fields["model"] = self.model.to_onnx().SerializeToString()
-        return _unpacked, (cloudpickle.dumps(fields),)
+        packed = io.BytesIO()
+        _Packer(packed).dump(fields)
+        return _unpacked, (packed.getvalue(),)
+
+
+class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, item: Any) -> Any:
+        """Built-in passes go by name. A copy would drag along the state of their modules."""
+        if isinstance(item, Pass) and item is catalog().get(item.name):
+            return as_pass, (item.name,)
+        return super().reducer_override(item)
 
 
 def _unpacked(payload: bytes) -> _Cell:
