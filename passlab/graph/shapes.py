@@ -105,6 +105,8 @@ class Facts(dict[ir.Value, Fact]):
         try:
             if is_op(node, "If"):
                 found = self._either_branch(node)
+            elif is_op(node, "Loop", "Scan"):
+                found = self._after_rounds(node)
             else:
                 found = infer(node, self.version(node), self.of_inputs(node))
         except ShapeError as error:
@@ -135,6 +137,11 @@ class Facts(dict[ir.Value, Fact]):
         size = dims.fresh()
         self._origins[size] = value
         return size
+
+    def _after_rounds(self, node: ir.Node) -> list[Fact]:
+        """Only the element types: shapes may differ from one round to the next."""
+        results = [self[value] for body in subgraphs(node) for value in body.outputs]
+        return [Fact(fact.dtype) for fact in results[-len(node.outputs) :]]
 
     def _either_branch(self, node: ir.Node) -> list[Fact]:
         def either(a: Fact, b: Fact) -> Fact:

@@ -80,6 +80,11 @@ CASES = {
         "{ v = Cos(x) }>",
         "Sin",
     ),
+    "cast after a loop": (
+        'r = Loop(s1, "", x) <body = b (int64 i, bool go, float[] v) => (bool on, float[] w) '
+        "{ on = Not(go) w = Sin(v) }> t = Cast<to=1>(r)",
+        "Loop Not Sin",
+    ),
     "unused statistics": (
         "g = Concat<axis=0>(i1, i2, i3, i4, i6, i1) w = Cast<to=1>(g) "
         "t, m = LayerNormalization(x, w)",
