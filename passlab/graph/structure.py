@@ -80,7 +80,7 @@ def nodes_from(node: ir.Node) -> Iterator[ir.Node]:
 def rewire(node: ir.Node, position: int, value: ir.Value) -> None:
     """Changes one input. `Node.replace_input_with` is slow for a node with thousands of them."""
     inputs = node.inputs
-    if (old := inputs[position]) is None or getattr(node, "device_configurations", ()):
+    if (old := inputs[position]) is None or getattr(node, "device_configurations", None):
         node.replace_input_with(position, value)
         return
     node._inputs = (*inputs[:position], value, *inputs[position + 1 :])
