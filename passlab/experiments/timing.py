@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import bdtr, stdtrit
 
+from passlab.core.collector import collector_paused
 from passlab.ops.facts import Array
-from passlab.rewrite.manager import collector_paused
 
 # Runs something n times, and returns the milliseconds for each run.
 Stopwatch = Callable[[int], float]

@@ -10,6 +10,7 @@ import io
 import math
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -26,6 +27,7 @@ from passlab.graph.weights import Weight, convert_tensors
 
 TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
 MAX_DENSIFIED_BYTES = 1 << 30
+_READERS = 4
 
 # What people most often have in place of a model, by its first bytes.
 _LOOKALIKES = {
@@ -167,16 +169,35 @@ def _from_proto(proto: onnx.ModelProto, stream: BinaryIO | None, path: Path | No
     _check_names(model)
     sort_and_check(model.graph)
 
+    pending: list[tuple[int, Any]] = []
+
     def read(tensor: Any) -> Weight:
         if not isinstance(tensor, ir.ExternalTensor):
             return Weight(_inline_array(tensor), tensor)
         if tensor.location == _IN_MODEL_FILE and stream is not None:
-            return Weight(_read_array(stream, tensor), tensor)
+            return Weight(_read_array(stream, tensor, pending if path else None), tensor)
         with _opened(_data_file(path, str(tensor.location))) as data:
             return Weight(_read_array(data, tensor), tensor)
 
     convert_tensors(model, read)
+    if path and stream and pending:
+        _fill(pending, path, stream)
     return model
+
+
+def _fill(pending: list[tuple[int, Any]], path: Path, stream: BinaryIO) -> None:
+    """Most of a read is spent on touching new memory, which several threads do faster."""
+
+    def fill(share: list[tuple[int, Any]]) -> None:
+        with _opened(path) as own:
+            if not os.path.sameopenfile(own.fileno(), stream.fileno()):
+                raise ModelError(f"{path.name} changed while it was being read")
+            for offset, payload in share:
+                own.seek(offset)
+                own.readinto(payload)  # type: ignore[attr-defined]
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        list(pool.map(fill, [pending[start::_READERS] for start in range(_READERS)]))
 
 
 def _check_names(model: ir.Model) -> None:
@@ -232,15 +253,21 @@ def _data_file(model_path: Path | None, location: str) -> Path:
     return data
 
 
-def _read_array(stream: BinaryIO, tensor: ir.ExternalTensor) -> Any:
+def _read_array(
+    stream: BinaryIO, tensor: ir.ExternalTensor, pending: list[tuple[int, Any]] | None = None
+) -> Any:
+    """With `pending`, the bytes may be left for the caller to read."""
     offset, size = tensor.offset or 0, tensor.nbytes
     available = max(stream.seek(0, os.SEEK_END) - offset, 0)
     available = min(available, tensor.length or available)
     if size < 0 or available < size or (tensor.location == _IN_MODEL_FILE and available > size):
         raise ModelError(f"tensor {tensor.name!r} needs {size:,} bytes but has {available:,}")
     payload = np.empty(size, np.uint8)
-    stream.seek(offset)
-    stream.readinto(payload)  # type: ignore[attr-defined]
+    if pending is not None and tensor.dtype.bitwidth >= 8:
+        pending.append((offset, payload))
+    else:
+        stream.seek(offset)
+        stream.readinto(payload)  # type: ignore[attr-defined]
     if tensor.dtype.bitwidth < 8:
         packed = onnx.TensorProto(dims=tensor.shape.numpy(), data_type=int(tensor.dtype))
         packed.raw_data = payload.tobytes()

@@ -10,6 +10,7 @@ import onnx
 import onnx_ir
 
 from passlab.core import hooks
+from passlab.core.collector import collector_paused
 from passlab.core.errors import PasslabError
 from passlab.core.files import PathLike
 from passlab.core.frames import DataFrame, frame
@@ -81,6 +82,7 @@ class Model(hooks.Displayable):
             raise PasslabError(f"{self.name!r} is over 2 GB, too much for a ModelProto. Save it.")
         return saving.to_proto(self.ir)
 
+    @collector_paused()
     def save(self, path: PathLike, *, external_data: bool | None = None) -> None:
         """Writes `.onnx` or `.onnxtxt`. Weights go to a second file if they exceed 2 GB."""
         saving.save(self.ir, Path(path).expanduser(), external_data)
@@ -96,6 +98,7 @@ class Model(hooks.Displayable):
         )
 
 
+@collector_paused()
 def load(source: ModelLike) -> Model:
     """Loads a model from a path, bytes, `onnx.ModelProto`, `onnx_ir.Model` or `Run`."""
     if isinstance(source, Model):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import io
+import itertools
 import os
 import secrets
-from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx.printer
@@ -21,6 +23,7 @@ from passlab.graph.weights import Weight, flattened
 # protobuf cannot parse more.
 MAX_FILE_BYTES = 2**31 - 1
 _DATA_ALIGNMENT = 64
+_AHEAD = 2
 
 
 class _Payload:
@@ -98,15 +101,26 @@ class _Skeleton:
         return self._chunks(move_out), data
 
 
-def _write(path: Path, chunks: Iterable[bytes | _Payload]) -> None:
-    with replacing(path) as scratch, scratch.open("wb") as file:
+def _contents(chunk: bytes | _Payload) -> Any:
+    if isinstance(chunk, bytes):
+        return chunk
+    if chunk.weight.dtype.bitwidth < 8:
+        return chunk.weight.tobytes()
+    return flattened(chunk.weight.raw).view("u1")
+
+
+def _write(path: Path, chunks: wire.Chunks) -> None:
+    """Weights that are transposed views are put in order a few ahead of the writing."""
+    views = [c for c in chunks if isinstance(c, _Payload) and not c.weight.raw.flags.c_contiguous]
+    with replacing(path) as scratch, scratch.open("wb") as file, ThreadPoolExecutor(_AHEAD) as pool:
+        started = ((view, pool.submit(_contents, view)) for view in views)
+        ahead = dict(itertools.islice(started, _AHEAD))
         for chunk in chunks:
-            if isinstance(chunk, bytes):
-                file.write(chunk)
-            elif chunk.weight.dtype.bitwidth < 8:
-                file.write(chunk.weight.tobytes())
+            if isinstance(chunk, _Payload) and chunk in ahead:
+                ahead.update(itertools.islice(started, 1))
+                file.write(ahead.pop(chunk).result())
             else:
-                file.write(flattened(chunk.weight.raw).view("u1"))
+                file.write(_contents(chunk))
 
 
 def save(model: ir.Model, path: Path, external_data: bool | None) -> None:

@@ -15,11 +15,12 @@ import numpy as np
 import onnx_ir as ir
 
 from passlab import passes as library
+from passlab.core.collector import collector_paused
 from passlab.core.errors import PasslabError
 from passlab.core.files import PathLike, replacing
 from passlab.passes.saved_facts import describe_facts
 from passlab.rewrite.execution import Execution
-from passlab.rewrite.manager import Manager, collector_paused
+from passlab.rewrite.manager import Manager
 from passlab.rewrite.observers import Observer
 from passlab.rewrite.passes import Pass
 from passlab.rewrite.records import Rewrite, Span

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
+from passlab.core.collector import collector_paused
 from passlab.core.errors import PasslabError, unknown_name
 from passlab.graph.provenance import history
 from passlab.graph.structure import use_count
@@ -27,7 +28,7 @@ from passlab.planner.quantization import fuse_quantization
 from passlab.planner.scheduling import assign_streams, order_steps
 from passlab.rewrite.driver import RuleSet
 from passlab.rewrite.execution import Execution
-from passlab.rewrite.manager import Manager, collector_paused
+from passlab.rewrite.manager import Manager
 from passlab.rewrite.observers import standard_observers
 from passlab.rewrite.passes import Pass, graph_pass
 from passlab.rewrite.rewriter import Rewriter

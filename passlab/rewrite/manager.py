@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import gc
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import onnx_ir as ir
 
 from passlab.core import hooks
+from passlab.core.collector import collector_paused
 from passlab.core.errors import PasslabError, VerificationError
 from passlab.graph.model import Model, ModelLike, load
 from passlab.graph.structure import sort_and_check
@@ -181,15 +180,3 @@ def walk(
         enabled = on and is_enabled(configs, item.name, enabled and item.enabled_by_default)
         yield item, depth, enabled
         yield from walk(item, configs, depth + 1, enabled)
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Python's cycle collector walks the whole graph again and again while it is being built."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -53,7 +53,7 @@ class Rule(Pass, hooks.Displayable):
         self.capture_names = list(
             dict.fromkeys(part.name for part in everything if isinstance(part, Capture))
         )
-        self.depth = max(map(_depth, patterns))
+        self.depth = _depth(patterns)
         self.root_types = root_types(patterns[0])
         self._screens: dict[str, list[NodeScreen]] = {}
         self._parameters = self._check_parameters()
@@ -158,9 +158,13 @@ class Rule(Pass, hooks.Displayable):
         return f"Rule {self.name!r}: {', '.join(map(repr, self.patterns))}\n{self.summary}".strip()
 
 
-def _depth(pattern: Any) -> int:
-    calls = [call for call in root_calls(pattern) if call is not None]
-    return max((1 + max(map(_depth, call.inputs), default=0) for call in calls), default=0)
+def _depth(patterns: Sequence[Any]) -> int:
+    depth = 0
+    while calls := {
+        call for pattern in patterns for call in root_calls(pattern) if call is not None
+    }:
+        depth, patterns = depth + 1, [each for call in calls for each in call.inputs]
+    return depth
 
 
 def rule(

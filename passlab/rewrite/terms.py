@@ -291,9 +291,18 @@ const = Captures(constant=True)
 
 
 def parts(term: Any) -> Iterator[Any]:
-    """A term and everything inside it."""
-    yield term
-    inside: Any = ()
+    """A term and everything inside it. A part that stands in several places comes once."""
+    seen, pending = set(), [term]
+    while pending:
+        part = pending.pop()
+        if id(part) not in seen:
+            seen.add(id(part))
+            yield part
+            pending += reversed(_inside(part))
+
+
+def _inside(term: Any) -> tuple[Any, ...]:
+    inside: tuple[Any, ...] = ()
     if isinstance(term, Call):
         inside = (*term.inputs, *term.attributes.values())
     elif isinstance(term, Output):
@@ -304,8 +313,7 @@ def parts(term: Any) -> Iterator[Any]:
         inside = term.choices
     elif isinstance(term, Rest):
         inside = (term.capture,)
-    for each in inside:
-        yield from parts(each)
+    return inside
 
 
 def root_types(pattern: Any) -> set[str | None]:

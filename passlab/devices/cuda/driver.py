@@ -16,13 +16,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from passlab.core.collector import collector_paused
 from passlab.core.errors import DeviceError
 from passlab.kernels.memory import View
 from passlab.kernels.steps import Unsupported
 from passlab.ops.facts import Array
 from passlab.ops.namespace import Namespace
 from passlab.planner.scheduling import MAX_STREAMS
-from passlab.rewrite.manager import collector_paused
 
 Action = Callable[[], None]
 
