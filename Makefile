@@ -20,7 +20,7 @@ test: $(VENV)/.installed-lab,test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q -n auto
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

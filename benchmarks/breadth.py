@@ -17,10 +17,12 @@ import passlab
 from passlab.checks.inputs import example_inputs
 
 MODELS = ["tiny_encoder", "minilm", "smollm2_ts"]
+IMPORT = "import onnx_ir, time; t = time.time(); import passlab; print(time.time() - t)"
 
 
 def python(*arguments):
-    subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True)
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, check=True, capture_output=True).stdout
 
 
 def features(path, commands):
@@ -90,7 +92,7 @@ def best_ms(*arguments):
 
 
 def main(names):
-    added = best_ms("-c", "import passlab") - best_ms("-c", "import onnx_ir")
+    added = min(float(python("-c", IMPORT)) for _ in range(5)) * 1e3
     print(f"import passlab adds {added:.0f} ms to onnx-ir")
     print(f"passlab --help takes {best_ms('-m', 'passlab', '--help'):.0f} ms\n")
     timed(passlab.datasets.path("tiny_cnn"))

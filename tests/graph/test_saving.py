@@ -8,6 +8,7 @@ import pytest
 import passlab
 from passlab import PasslabError
 from passlab.graph import saving
+from passlab.graph.weights import Weight
 from tests.support import normal, parse
 
 
@@ -90,3 +91,18 @@ def test_an_accident_leaves_the_old_files_whole(external, accident, tmp_path, mo
 def test_a_missing_folder_is_named(tmp_path):
     with pytest.raises(PasslabError, match=r"Cannot write .*nowhere.*No such file"):
         passlab.save(model(), tmp_path / "nowhere" / "m.onnx")
+
+
+@pytest.mark.real_models
+def test_a_model_over_2_gb_is_optimized_saved_and_run(tmp_path):
+    rows = 2**29 // 64 + 1000
+    table = np.zeros((rows, 64), np.float32)
+    table[-1] = 7
+    text = "(int64[N] i) => (float[N,64] y) { g = Gather(w, i) y = Identity(g) }"
+    source = passlab.load(parse(text, w=table[:1]))
+    source.ir.graph.initializers["w"].const_value = Weight(table)
+    source.save(tmp_path / "m.onnx")
+    passlab.optimize(tmp_path / "m.onnx").save(tmp_path / "m.onnx")
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < table.nbytes + 1000
+    program = passlab.compile(tmp_path / "m.onnx", device="cpu")
+    np.testing.assert_array_equal(program({"i": [0, rows - 1]})["y"], table[[0, -1]])
