@@ -42,13 +42,14 @@ def op_counts(model):
 
 
 def oracle(model, inputs):
-    """The outputs on ONNX Runtime with its optimizer off, or else on onnx.reference."""
+    """The outputs on ONNX Runtime with its optimizer off.
+
+    A GPU machine may lack that, and onnx.reference gets some operators wrong. There, the oracle is
+    the CPU device on the graph as written, which these tests check wherever ONNX Runtime exists.
+    """
     if importlib.util.find_spec("onnxruntime"):
         return OnnxRuntime(model)(inputs)
-    from onnx.reference import ReferenceEvaluator
-
-    evaluator = ReferenceEvaluator(passlab.load(model).to_onnx())
-    return dict(zip(evaluator.output_names, evaluator.run(None, inputs), strict=True))
+    return passlab.compile(model, device="cpu", optimize="none")(inputs)
 
 
 def assert_close(got, want, tolerance=1e-4):

@@ -16,8 +16,6 @@ from passlab.ops import dtypes
 
 LIBRARY, GENERATED, ARRAY_CODE, HOST = 300, 200, 100, 0
 
-_UNCHECKED_INDEXING = {"GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND"}
-
 
 @dataclass(frozen=True)
 class ArrayLaunch:
@@ -55,8 +53,6 @@ def cupy_code(step: Step) -> list[ArrayLaunch]:
     for view in step.views:
         if view.dtype not in dtypes.ORDINARY - {dtypes.BFLOAT16}:
             raise Unsupported(f"it does not handle {view.dtype}")
-    if unchecked := _UNCHECKED_INDEXING.intersection(step.op_types):
-        raise Unsupported(f"it would not notice a bad index in {min(unchecked)}")
     return array_code(step)
 
 

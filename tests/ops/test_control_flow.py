@@ -41,7 +41,9 @@ def planned(monkeypatch):
 def test_a_loop_plans_its_body_once(count, device, planned):
     inputs = {"xs": normal(20, 4), "start": normal(1, 4), "count": np.array(count)}
     program = assert_runs(parse(RECURRENCE, **CONSTANTS), inputs, device)
-    assert len(planned) <= 3
+    planned.clear()  # The oracle may have made plans too.
+    passlab.compile(parse(RECURRENCE, **CONSTANTS), device=device)(inputs)
+    assert 0 < len(planned) <= 3
     assert not count or program.steps.operators.str.contains("Tanh").any()
 
 

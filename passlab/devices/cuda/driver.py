@@ -121,10 +121,7 @@ def load_cudnn() -> Any:
 
 class _CupyNamespace(Namespace):
     def take(self, x: Array, indices: Array, axis: int) -> Array:
-        """CuPy wraps an index that is out of range, where NumPy raises."""
-        if bool(((indices < -x.shape[axis]) | (indices >= x.shape[axis])).any()):
-            raise IndexError
-        return x.take(indices, axis)
+        return x.take(*self.checked(x.swapaxes(0, axis), [indices]), axis)
 
 
 class CupyDriver:
