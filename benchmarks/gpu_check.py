@@ -17,7 +17,7 @@ import time
 import gpu
 
 SECONDS = 570
-PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "gpu and not real_models"]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "gpu"]
 FIRST = ["test_program.py", "test_cuda_libraries.py", "test_models.py"]
 
 

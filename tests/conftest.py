@@ -14,6 +14,12 @@ else:
     settings.load_profile("passlab")
 
 
+def pytest_collection_modifyitems(config, items):
+    """Tests on real models need the network, so they run only when `-m` names them."""
+    if "real_models" not in config.option.markexpr:
+        items[:] = [item for item in items if not item.get_closest_marker("real_models")]
+
+
 @pytest.fixture(autouse=True)
 def predictable_environment(monkeypatch, tmp_path_factory):
     """No switches, no tuning results from other runs, and kernels that are ready when called."""
