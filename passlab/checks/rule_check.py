@@ -22,7 +22,14 @@ from passlab.checks.instances import OPSETS, instantiate
 from passlab.checks.oracle import REFERENCE, Oracle
 from passlab.checks.text import as_model, is_text
 from passlab.checks.verification import NOISE_MARGIN, Baseline, Verdict, nudged
-from passlab.core.errors import DeviceError, InputError, PassError, PasslabError, unknown_name
+from passlab.core.errors import (
+    DeviceError,
+    InputError,
+    ModelError,
+    PassError,
+    PasslabError,
+    unknown_name,
+)
 from passlab.graph.model import Model
 from passlab.graph.weights import tensor_of
 from passlab.ops import dtypes
@@ -210,10 +217,19 @@ def _is_ill_conditioned(model: Model, result: Model, case: Case, verdict: Verdic
     return False
 
 
+def _in_each_opset(text: str) -> list[Model]:
+    """The graph in each opset whose operators take the arguments that it gives them."""
+    models = []
+    for opset in OPSETS:
+        with contextlib.suppress(ModelError):
+            models.append(as_model(text, opset))
+    return models or [as_model(text, OPSETS[0])]
+
+
 def _example_models(examples: Sequence[Any]) -> Iterator[Model]:
     for example in examples:
         if is_text(example) and not example.lstrip().startswith("<"):
-            yield from (as_model(example, opset) for opset in OPSETS)
+            yield from _in_each_opset(example)
         elif not isinstance(example, Mapping):
             yield as_model(example)
 

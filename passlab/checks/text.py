@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx.parser
 
-from passlab.core.errors import ModelError
+from passlab.graph.loading import explaining, parse_text
 from passlab.graph.model import Model, load
 from passlab.graph.shapes import Facts, annotate
 
@@ -27,12 +26,8 @@ def parse(text: str, opset: int = DEFAULT_OPSET, **weights: Any) -> Model:
         domains = dict.fromkeys(re.findall(r"=\s*([\w.]+)\.\w+\s*[<(]", text))
         imports = "".join(f', "{domain}": 1' for domain in domains)
         text = f'<ir_version: 10, opset_import: ["": {opset}{imports}]> {text}'
-    try:
-        proto = onnx.parser.parse_model(text)
-    except onnx.parser.ParseError as error:
-        (detail,) = error.args
-        detail = detail.decode() if isinstance(detail, bytes) else detail
-        raise ModelError(f"Cannot parse the graph: {detail}") from None
+    with explaining("the given text"):
+        proto = parse_text(text)
     for name, weight in weights.items():
         array = np.asarray(weight)
         if array.dtype == np.float64 and not isinstance(weight, np.ndarray | np.generic):

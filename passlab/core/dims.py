@@ -62,6 +62,9 @@ class Sym:
         for (left, a), (right, b) in itertools.product(self.terms.items(), _terms(other).items()):
             atoms = tuple(sorted(left + right))
             terms[atoms] = terms.get(atoms, 0) + a * b
+        if len(terms) > _MOST_TERMS or any(map(_is_unwieldy, terms.items())):
+            # Each squaring could square the size of the expression. The difference may be anything.
+            return fresh() if nonnegative(self) and nonnegative(other) else fresh() - fresh()
         return _from_terms(terms)
 
     __radd__ = __add__
@@ -90,6 +93,12 @@ Shape: TypeAlias = tuple[Dim, ...]
 
 _unnamed = itertools.count(1)
 _INTEGER = frozenset({int})
+_MOST_TERMS, _HIGHEST_DEGREE = 64, 16
+
+
+def _is_unwieldy(term: tuple[tuple[Atom, ...], int]) -> bool:
+    atoms, factor = term
+    return len(atoms) > _HIGHEST_DEGREE or factor.bit_length() > 128
 
 
 def named(name: str) -> Sym:

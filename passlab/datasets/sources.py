@@ -83,7 +83,7 @@ def path(name: str) -> Path:
 
 def load(name: str) -> Model:
     """A model of the catalog."""
-    return Model(read_file(path(name)), name)
+    return Model(read_file(path(name))[0], name)
 
 
 def _downloaded(name: str, entry: dict[str, Any]) -> Path:

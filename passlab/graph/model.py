@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -105,7 +107,7 @@ def load(source: ModelLike) -> Model:
         return source
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
-        return Model(loading.read_file(path), path.stem)
+        return Model(loading.read_file(path)[0], path.stem)
     if isinstance(source, bytes | bytearray | memoryview):
         return Model(loading.read_bytes(bytes(source)))
     if isinstance(source, onnx.ModelProto):
@@ -118,6 +120,26 @@ def load(source: ModelLike) -> Model:
         f"Cannot load a {type(source).__name__}. "
         "Give a path, bytes, an onnx.ModelProto, an onnx_ir.Model or a Run."
     )
+
+
+class _Deferred(Model):
+    """A model whose graph is built when it is first asked for."""
+
+    def __init__(self, build: Callable[[], onnx_ir.Model], name: str) -> None:
+        self._build, self.name = build, name
+
+    @functools.cached_property
+    def ir(self) -> onnx_ir.Model:  # type: ignore[override]
+        return self._build()
+
+
+def load_for_editing(source: ModelLike) -> tuple[Model, onnx_ir.Model]:
+    """A model, and a copy of its graph. The graph just read from a file can be that copy."""
+    if not isinstance(source, str | os.PathLike):
+        return (model := load(source)), model.ir.clone()
+    path = Path(source).expanduser()
+    copy, rebuild = loading.read_file(path)
+    return _Deferred(rebuild, path.stem), copy
 
 
 def save(model: ModelLike, path: PathLike, *, external_data: bool | None = None) -> None:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import io
-import itertools
 import os
 import secrets
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +12,14 @@ import onnx
 import onnx.printer
 import onnx_ir as ir
 
-from passlab.core.errors import PasslabError
+from passlab.core.errors import ModelError, PasslabError
 from passlab.core.files import replacing
-from passlab.graph import weights, wire
-from passlab.graph.loading import TEXT_SUFFIXES, pointing_at, root_cause
+from passlab.graph import adapting, payloads, weights, wire
+from passlab.graph.loading import TEXT_SUFFIXES, root_cause
 from passlab.graph.weights import Weight, flattened
 
 # protobuf cannot parse more.
 MAX_FILE_BYTES = 2**31 - 1
-_DATA_ALIGNMENT = 64
-_AHEAD = 2
 
 
 class _Payload:
@@ -40,6 +36,8 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     except ir.serde.SerdeError as error:
         raise PasslabError(f"Cannot serialize the model: {root_cause(error)}.") from error
     _drop_weight_annotations(proto.graph)
+    for kind in adapting.value_types(proto.graph):
+        adapting.restored(kind)
     for opset in proto.opset_import:
         if not opset.domain:
             opset.ClearField("domain")
@@ -93,10 +91,10 @@ class _Skeleton:
 
         def move_out(tensor: onnx.TensorProto, offset: int, size: int) -> wire.Chunks:
             nonlocal end
-            payload, padding = self._payload(offset, size), bytes(-end % _DATA_ALIGNMENT)
+            payload, padding = self._payload(offset, size), bytes(-end % payloads.ALIGNMENT)
             data.extend((padding, payload))
             end += len(padding) + len(payload)
-            return [pointing_at(tensor, location, end - len(payload), len(payload))]
+            return [wire.pointing_at(tensor, location, end - len(payload), len(payload))]
 
         return self._chunks(move_out), data
 
@@ -110,17 +108,8 @@ def _contents(chunk: bytes | _Payload) -> Any:
 
 
 def _write(path: Path, chunks: wire.Chunks) -> None:
-    """Weights that are transposed views are put in order a few ahead of the writing."""
-    views = [c for c in chunks if isinstance(c, _Payload) and not c.weight.raw.flags.c_contiguous]
-    with replacing(path) as scratch, scratch.open("wb") as file, ThreadPoolExecutor(_AHEAD) as pool:
-        started = ((view, pool.submit(_contents, view)) for view in views)
-        ahead = dict(itertools.islice(started, _AHEAD))
-        for chunk in chunks:
-            if isinstance(chunk, _Payload) and chunk in ahead:
-                ahead.update(itertools.islice(started, 1))
-                file.write(ahead.pop(chunk).result())
-            else:
-                file.write(_contents(chunk))
+    with replacing(path) as scratch:
+        payloads.write(scratch, chunks, _contents)
 
 
 def save(model: ir.Model, path: Path, external_data: bool | None) -> None:
@@ -159,6 +148,6 @@ def _mentions(path: Path, location: str) -> bool:
     with path.open("rb") as stream:
         try:
             chunks = wire.replace_tensors(stream, os.fstat(stream.fileno()).st_size, lambda *_: [])
-        except wire.WireError:
+        except ModelError:
             return False
     return any(entry in chunk for chunk in chunks)

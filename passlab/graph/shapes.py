@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from passlab.core import dims
+from passlab.graph.adapting import restored
 from passlab.graph.structure import all_nodes, is_op
 from passlab.ops import Fact, dtypes
 from passlab.ops.evaluation import subgraphs
@@ -25,7 +26,7 @@ _NO_NAMES = frozenset({None, "", "?", "-1", "None", "none", "unk", "unknown", "d
 def declared(value: ir.Value) -> Fact:
     """What a value's annotation says."""
     if value.type is not None and not isinstance(value.type, ir.TensorType):
-        return Fact(container=ir.serde.serialize_value(value).type)
+        return Fact(container=restored(ir.serde.serialize_value(value).type))
     dtype = dtypes.from_onnx(value.dtype) if value.dtype else None
     return Fact(dtype, None if value.shape is None else tuple(map(_declared_size, value.shape)))
 

@@ -14,6 +14,7 @@ from passlab.ops import dtypes
 from passlab.ops.facts import Array
 
 _STRIP = 16
+_TENSOR_KINDS = (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS)
 
 # While a model is being saved, this returns the bytes that stand in for a weight.
 stand_in: contextvars.ContextVar[Callable[[Weight], bytes | None] | None] = contextvars.ContextVar(
@@ -61,17 +62,14 @@ def _graphs(model: ir.Model) -> Iterator[ir.Graph]:
 
 
 def convert_tensors(model: ir.Model, convert: Callable[[Any], Any]) -> None:
-    """Replaces each numeric initializer and tensor attribute by `convert` of it."""
-
-    def converted(tensor: Any) -> Any:
-        return tensor if tensor.dtype == ir.DataType.STRING else convert(tensor)
-
+    """Replaces each initializer and tensor attribute by `convert` of it."""
     for graph in _graphs(model):
         for value in graph.initializers.values():
-            value.const_value = converted(value.const_value)
+            value.const_value = convert(value.const_value)
         for node in graph:
             attributes = node.attributes.data
             for name, old in attributes.items():
-                if old.type == ir.AttributeType.TENSOR and old.value is not None:
-                    new = converted(old.value)
-                    attributes[name] = ir.Attr(name, old.type, new, doc_string=old.doc_string)
+                if (kind := old.type) in _TENSOR_KINDS and old.value is not None:
+                    is_list = kind == ir.AttributeType.TENSORS
+                    new = list(map(convert, old.value)) if is_list else convert(old.value)
+                    attributes[name] = ir.Attr(name, kind, new, doc_string=old.doc_string)

@@ -182,9 +182,6 @@ class Casting(Elementwise, abstract=True):
         """`x`, changed so that a plain conversion to `dtype` gives what ONNX asks for."""
         if x.dtype in dtypes.NARROW:
             x = x.astype(dtypes.FLOAT32)
-        if dtype in dtypes.SMALL_INTEGERS and x.dtype in dtypes.FLOATS:
-            low, high = dtypes.limits(dtype)  # ONNX leaves the rest open. Its own cases have 0.
-            return xp.where((x > low - 1) & (x < high + 1), x, 0)
         if dtype not in dtypes.MINIFLOATS:
             return x
         x = x if x.dtype in dtypes.FLOATS else x.astype(dtypes.FLOAT32)

@@ -21,6 +21,7 @@ RANDOM = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
     | {"Bernoulli", "Multinomial"}
 )
+_LARGEST_WINDOW = 1 << 16
 
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
@@ -38,6 +39,18 @@ def handles(operator: Operator | None, types: Sequence[Any]) -> bool:
     if operator.kind in (Kind.RESHAPE, Kind.VIEW) or dtypes.ORDINARY.issuperset(types):
         return True
     return operator.narrow_types and (dtypes.ORDINARY | dtypes.NARROW).issuperset(types)
+
+
+def is_quick(node: ir.Node, operator: Operator | None) -> bool:
+    """Whether the work of a node follows from the sizes of its operands and results.
+
+    It does not where attributes ask for a huge window, padding or number of samples.
+    """
+    if operator is not None and operator.kind in (Kind.RESHAPE, Kind.VIEW, Kind.ELEMENTWISE):
+        return True
+    kinds = ir.AttributeType.INT, ir.AttributeType.INTS
+    given = (each.value for each in node.attributes.data.values() if each.type in kinds)
+    return all(np.prod(np.abs(x).clip(1), dtype=float) <= _LARGEST_WINDOW for x in given)
 
 
 def wrong_shape(where: str, found: Any, inferred: Any) -> DeviceError:

@@ -17,6 +17,10 @@ Array = Any  # A NumPy, CuPy or traced array.
 SMALL = 64
 
 
+def _overflows(item: Any) -> bool:
+    return type(item) is int and not -(2**63) <= item < 2**63
+
+
 class Fact:
     """A value's element type, shape and contents, each None where it is not known.
 
@@ -46,7 +50,9 @@ class Fact:
 
     @classmethod
     def of_symbols(cls, dtype: DType, symbols: Array) -> Fact:
-        items = symbols.ravel().tolist()
+        # Python's integers grow where the model's would wrap around.
+        items = [None if _overflows(item) else item for item in symbols.ravel().tolist()]
+        symbols = np.array(items, object).reshape(symbols.shape)
         if all(isinstance(item, int) for item in items):
             return cls.of(symbols.astype(np.int64).astype(dtype))
         known = any(item is not None for item in items)

@@ -14,6 +14,7 @@ from passlab.ops import dtypes
 from passlab.ops.base import Operator, bind, signature
 from passlab.ops.creation import constant_array
 from passlab.ops.elementwise import SYMBOLIC
+from passlab.ops.evaluation import is_quick
 from passlab.ops.facts import Fact
 from passlab.ops.namespace import NUMPY
 from passlab.ops.schema import Signature
@@ -38,14 +39,18 @@ def infer(node: ir.Node, version: int, inputs: Sequence[Fact | None]) -> list[Fa
             if not operator.needs_ranks or all(x is None or x.shape is not None for x in operands):
                 found = operator.infer(*operands)
                 results = [found] if isinstance(found, Fact) else found[: operator.outputs]
-                return _with_contents(operator, inputs, operands, results)
+                return _with_contents(node, operator, inputs, operands, results)
     except (ValueError, IndexError, TypeError, AttributeError, ArithmeticError) as error:
         raise ShapeError(str(error)) from error
     return _ask_onnx(node, signature(node.domain, node.op_type, version), inputs)
 
 
 def _with_contents(
-    operator: Operator, inputs: Sequence[Fact | None], operands: list[Any], results: list[Fact]
+    node: ir.Node,
+    operator: Operator,
+    inputs: Sequence[Fact | None],
+    operands: list[Any],
+    results: list[Fact],
 ) -> list[Fact]:
     """Adds the contents of small results, where those of the inputs are known."""
     first = results[0]
@@ -58,6 +63,8 @@ def _with_contents(
         types = [result.dtype for result in results]
         ordinary = dtypes.ORDINARY.issuperset([*types, *(fact.dtype for fact in given)])
         if not ordinary or not all(fact.is_small for fact in (*given, *results)):
+            return results
+        if not is_quick(node, operator):
             return results
         with np.errstate(all="ignore"):
             arrays = operator.apply(NUMPY, [x and x.constant for x in operands], types)

@@ -32,6 +32,14 @@ class Signature:
     deprecated: bool = False
     schema: onnx.defs.OpSchema | None = None
 
+    def lack(self, node: ir.Node) -> str | None:
+        """What a node is missing, to follow its name in a message."""
+        if len(node.inputs) < self.min_inputs:
+            return f"needs {self.min_inputs} inputs, not {len(node.inputs)}"
+        if self.required and (missing := self.required - node.attributes.data.keys()):
+            return f"lacks the attribute {min(missing)!r}"
+        return None
+
     def type_variable(self, position: int) -> str | None:
         known = self.type_variables
         return (known[min(position, len(known) - 1)] or None) if known else None

@@ -11,8 +11,8 @@ from passlab.core.dims import Dim, MaybeDim
 from passlab.ops.base import Kind, Operator, axes_of, axis_of
 from passlab.ops.facts import Array, Fact
 
-# Exporters write "to the end" as the largest int32 or int64, and tf2onnx as this.
-FAR = 10**9
+# From here on a bound means "to the end". ONNX Runtime too reads the largest int32 that way.
+FAR = 2**31 - 1
 
 
 class Reshaping(Operator, abstract=True):

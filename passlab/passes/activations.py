@@ -18,7 +18,7 @@ def _half_of_x_times(gate: Term) -> Term:
     return any_of(0.5 * _X * (1 + gate), _X * (1 + gate) / 2, _X * (0.5 + 0.5 * gate))
 
 
-@rule(_half_of_x_times(op.Erf(any_of(_X / math.sqrt(2), _X * math.sqrt(0.5)))))
+@rule(_half_of_x_times(op.Erf(any_of(_X / math.sqrt(2), _X * math.sqrt(0.5)))), needs_opset=20)
 @rounds_differently
 def fuse_gelu(x: Tensor) -> Any:
     """x / 2 * (1 + erf(x / sqrt(2))) = Gelu(x)"""
@@ -28,7 +28,7 @@ def fuse_gelu(x: Tensor) -> Any:
 _CUBIC = any_of(0.044715 * _X**3, 0.044715 * _X * _X * _X)
 
 
-@rule(_half_of_x_times(op.Tanh(math.sqrt(2 / math.pi) * (_X + _CUBIC))))
+@rule(_half_of_x_times(op.Tanh(math.sqrt(2 / math.pi) * (_X + _CUBIC))), needs_opset=20)
 @rounds_differently
 def fuse_gelu_tanh(x: Tensor) -> Any:
     """x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x^3))) = Gelu(x, approximate="tanh")"""
@@ -41,7 +41,7 @@ def approximate_gelu(x: Tensor) -> Any:
     return op.Gelu(x, approximate="tanh")
 
 
-@rule(_X * op.Sigmoid(any_of(_X * const.alpha.scalar, _X)))
+@rule(_X * op.Sigmoid(any_of(_X * const.alpha.scalar, _X)), needs_opset=24)
 @rounds_differently
 def fuse_swish(x: Tensor, alpha: Array) -> Any:
     """x * sigmoid(alpha * x) = Swish(x)"""
@@ -65,7 +65,7 @@ def fuse_hard_gate(x: Tensor) -> Any:
     return x * op.HardSigmoid(x, alpha=1 / 6, beta=0.5)
 
 
-@rule(_X * op.HardSigmoid(_X, alpha=1 / 6, beta=0.5))
+@rule(_X * op.HardSigmoid(_X, alpha=1 / 6, beta=0.5), needs_opset=14)
 @rounds_differently
 def fuse_hard_swish(x: Tensor) -> Any:
     """x * HardSigmoid(x) = HardSwish(x)"""
@@ -79,7 +79,7 @@ def fuse_softplus(x: Tensor) -> Any:
     return op.Softplus(x)
 
 
-@rule(_X * op.Tanh(op.Softplus(_X)))
+@rule(_X * op.Tanh(op.Softplus(_X)), needs_opset=18)
 @rounds_differently
 def fuse_mish(x: Tensor) -> Any:
     """x * tanh(softplus(x)) = Mish(x)"""

@@ -109,6 +109,7 @@ def _masking(found: Any, graph: Rewriter) -> dict[str, Any]:
         + """{ t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(q, t) w = Softmax<axis=-1>(s)
         y = MatMul(w, v) }"""
     ],
+    needs_opset=23,
 )
 @rounds_differently
 def fuse_attention(graph: Rewriter, **captures: Any) -> Any:

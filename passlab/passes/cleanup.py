@@ -98,17 +98,25 @@ def _attribute_key(attribute: ir.Attr) -> Hashable:
     return repr(attribute.value)  # Unlike ==, this tells 0.0 from -0.0.
 
 
+def _settings_key(node: ir.Node) -> Hashable:
+    settings = sorted((name, _attribute_key(each)) for name, each in node.attributes.data.items())
+    return node.op_identifier(), *settings, *(bool(value.name) for value in node.outputs)
+
+
 @graph_pass(uses_editor_only=True)
 def merge_duplicate_nodes(graph: Rewriter) -> None:
     """Common subexpressions: keeps the first of nodes that compute the same from the same."""
-    first: dict[Hashable, ir.Node] = {}
+    readers: dict[Hashable, dict[Hashable, ir.Node]] = {}
     for node in graph.find():
-        attributes = node.attributes.data
-        settings = attributes and sorted((k, _attribute_key(a)) for k, a in attributes.items())
-        outputs = tuple([bool(value.name) for value in node.outputs])
-        key = (node.graph, node.op_identifier(), node.inputs, tuple(settings), outputs)
-        original = first.setdefault(key, node)
+        # Attributes can be large, so they are keyed only once two nodes read the same inputs.
+        alike = readers.setdefault((node.graph, node.op_type, node.inputs), {})
+        if not alike:
+            alike[None] = node
+            continue
+        if (unkeyed := alike.pop(None, None)) is not None:
+            alike[_settings_key(unkeyed)] = unkeyed
+        original = alike.setdefault(key := _settings_key(node), node)
         if original.graph is None:
-            first[key] = node
+            alike[key] = node
         elif original is not node and not is_op(node, "Identity") and is_pure(node, graph):
             graph.replace(node, [value if value.name else None for value in original.outputs])

@@ -6,13 +6,13 @@ import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from passlab.graph.editor import NodeRecord, is_stored
+from passlab.graph.shapes import Facts
 from passlab.graph.structure import all_graphs, is_op, use_count
 from passlab.ops.creation import constant_array
-from passlab.ops.evaluation import evaluate
+from passlab.ops.evaluation import evaluate, is_quick
 from passlab.ops.facts import Array
 from passlab.passes.cleanup import is_pure
 from passlab.rewrite.comparing import same_array
@@ -64,21 +64,27 @@ def fold_known_values(graph: Rewriter) -> None:
                 _store(graph, node, arrays)
 
 
+def _reads_constants(node: ir.Node, facts: Facts) -> bool:
+    for value in node.inputs:
+        if value is not None and facts[value].constant is None:
+            return False
+    return any(node.inputs)
+
+
 def fold_where(graph: Rewriter, is_worthwhile: Callable[[ir.Node, int], bool]) -> None:
     """Evaluates each node of constant inputs for which `is_worthwhile(node, result bytes)`."""
     facts = graph.facts
     for node in graph.find():
-        values = {value: facts[value].constant for value in node.inputs if value is not None}
-        if not values or any(array is None for array in values.values()):
-            continue
-        if facts[node.outputs[0]].constant is not None:
+        if facts[node.outputs[0]].constant is not None or not _reads_constants(node, facts):
             continue
         facts.infer(node)
         results = [facts[value] for value in node.outputs]
         if not all(fact.is_static and fact.dtype.kind != "O" for fact in results):
             continue
         size = sum(fact.nbytes for fact in results)
-        if is_pure(node, graph) and is_worthwhile(node, size) and graph.allows(node):
+        can_fold = is_pure(node, graph) and is_quick(node, graph.operator(node))
+        if can_fold and is_worthwhile(node, size) and graph.allows(node):
+            values = {value: facts[value].constant for value in node.inputs if value is not None}
             try:
                 arrays = evaluate(node, graph.ir.opset_imports, values)
             except Exception:  # It fails at run time too, unless its branch is never taken.
@@ -129,10 +135,8 @@ def fold_constants(graph: Rewriter) -> None:
 
 def _sample(array: Array) -> Hashable:
     """A key that equal tensors share, and that reads only a few elements of a large one."""
-    if array.size > 64:
-        positions = np.linspace(0, array.size - 1, 64).astype(np.intp)
-        return array.dtype, array.shape, array[np.unravel_index(positions, array.shape)].tobytes()
-    return array.dtype, array.shape, array.tobytes()
+    step = max(array.size // 61, 1)
+    return array.dtype, array.shape, (array.flat[::step] if step > 1 else array).tobytes()
 
 
 class DeduplicateConstants(Pass):

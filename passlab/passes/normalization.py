@@ -73,7 +73,10 @@ def _as_row(vector: Array, x: Tensor, row: tuple[int, ...]) -> Array:
     return np.broadcast_to(vector.reshape(vector.shape[len(outer) :]), row)
 
 
-@rule(any_of(_normalized(_CENTERED, _VARIANCE), _X * _GAIN + (const.bias - _CENTER * _GAIN)))
+@rule(
+    any_of(_normalized(_CENTERED, _VARIANCE), _X * _GAIN + (const.bias - _CENTER * _GAIN)),
+    needs_opset=17,
+)
 @rounds_differently
 def fuse_layer_norm(
     x: Tensor,
@@ -91,7 +94,7 @@ def fuse_layer_norm(
     return op.LayerNormalization(x, scale, bias, axis=-len(row), epsilon=float(epsilon))
 
 
-@rule(_normalized(_X, _mean(_square(_X))))
+@rule(_normalized(_X, _mean(_square(_X))), needs_opset=23)
 @rounds_differently
 def fuse_rms_norm(
     x: Tensor, axes: tuple[int, ...], epsilon: Array, scale: Array, spread: Tensor
@@ -104,17 +107,18 @@ def fuse_rms_norm(
 
 _LENGTH = op.ReduceL2(_X, axes=var.axes)
 _FLOORED = any_of(op.Clip(_LENGTH, const.floor.scalar), op.Max(_LENGTH, const.floor.scalar))
-# PyTorch's guard against dividing by zero, which LpNormalization has built in.
+# PyTorch's guard against dividing by zero. LpNormalization guards against zero alone.
 _ZERO_GUARD = np.float32(1e-12)
 
 
 @rule(
     (_X / optional(op.Expand(_FLOORED, var.shape))).named("y"),
     examples=[{"x": (2, 4), "axes": [1], "floor": 1e-12}],
+    enabled=False,
 )
 @rounds_differently
 def fuse_l2_normalization(x: Tensor, y: Tensor, axes: tuple[int, ...], floor: Array) -> Any:
-    """x / max(ReduceL2(x), 1e-12) = LpNormalization(x)"""
+    """x / max(ReduceL2(x), 1e-12) = LpNormalization(x), but for vectors shorter than 1e-12"""
     require(axes and len(axes) == 1 and x.shape == y.shape, "it is not along one axis")
     require(0 < floor <= _ZERO_GUARD, "the lower bound does more, or less, than guard zero")
     return op.LpNormalization(x, axis=axes[0] % x.rank, p=2)
@@ -132,6 +136,7 @@ _GROUPED = op.InstanceNormalization(
         float[2] zero = {0, 0}, float[4,1] c = {1, 2, 3, 4}> { t = Reshape(x, g) s = Shape(x)
         n = InstanceNormalization(t, one, zero) u = Reshape(n, s) v = Mul(u, c) y = Add(v, c) }"""
     ],
+    needs_opset=21,
 )
 @rounds_differently
 def fuse_group_norm(x: Tensor, y: Tensor, groups: Tensor, epsilon: float, **found: Any) -> Any:

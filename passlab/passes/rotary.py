@@ -102,6 +102,7 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, graph: Rewriter) -> Term:
         + """ twice = Concat<axis=-1>(angles, angles) c = Cos(twice) s = Sin(twice)
         n = Neg(b) r = Concat<axis=-1>(n, a) p = Mul(x, c) q = Mul(r, s) y = Add(p, q) }"""
     ],
+    needs_opset=23,
 )
 @rounds_differently
 def fuse_rotary_embedding(
@@ -126,6 +127,7 @@ def fuse_rotary_embedding(
         + """ c = Cos(angles) s = Sin(angles) ac = Mul(a, c) bs = Mul(b, s) bc = Mul(b, c)
         as = Mul(a, s) p = Sub(ac, bs) q = Add(bc, as) y = Concat<axis=-1>(p, q) }"""
     ],
+    needs_opset=23,
 )
 @rounds_differently
 def fuse_rotary_halves(

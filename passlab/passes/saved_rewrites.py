@@ -113,7 +113,7 @@ def write(run: Run, path: PathLike) -> None:
     execution = Execution([recorder], validate=False)
     assert isinstance(run.manager, Manager)
     with collector_paused():
-        run.manager.execute(run.source.ir, execution)
+        run.manager.execute(run.source.ir.clone(), execution)
         facts = describe_facts(Rewriter(run.source.ir.clone(), Execution()).ir)
     if execution.rewrites != run.log:
         raise PasslabError("The passes did something else when they ran again to be recorded.")

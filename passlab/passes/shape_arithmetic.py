@@ -141,6 +141,7 @@ def share_shape_values(graph: Rewriter) -> None:
         op.Slice(op.Shape(var.x).named("whole"), *var.bounds),
     ).named("y"),
     examples=["(float[b,n] x) => (y) <int64[1] i = {1}> { s = Shape(x) y = Gather(s, i) }"],
+    needs_opset=15,
 )
 def narrow_shape(x: Tensor, whole: Tensor, y: Tensor) -> Any:
     """Shape takes a range of axes by itself, from opset 15"""

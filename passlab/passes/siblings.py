@@ -21,6 +21,8 @@ from passlab.rewrite.passes import Pass, graph_pass
 from passlab.rewrite.rewriter import Rewriter
 from passlab.rewrite.terms import Declined, Tensor, Term, op, require
 
+_MOST_PARTS = 4096  # Of a sequence that becomes a Split.
+
 
 def split(x: Term, axis: int, sizes: Sequence[int]) -> list[Any]:
     return op.Split(x, split=list(sizes), axis=axis).outputs(len(sizes))
@@ -225,6 +227,7 @@ def _unpack(node: ir.Node, graph: Rewriter) -> None:
     require(sizes is not None and not sequence.is_graph_output())
     if sizes.ndim == 0:
         require(isinstance(x.shape[axis], int) and sizes > 0)
+        require(x.shape[axis] <= _MOST_PARTS * int(sizes))
         sizes = np.diff([*range(0, x.shape[axis], int(sizes)), x.shape[axis]])
     parts = split(x, axis, sizes.tolist())
     if not given and not node.attributes.get_int("keepdims", 1):

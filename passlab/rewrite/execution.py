@@ -55,6 +55,8 @@ class Execution:
     def skip_reason(self, item: Pass, graph: Rewriter, enabled: bool = True) -> str | None:
         if not config.is_enabled(self.configs, item.name, enabled and item.enabled_by_default):
             return "disabled"
+        if item.needs_opset > graph.opset and not graph.any_opset:
+            return f"skipped: it needs opset {item.needs_opset}"
         if item.needs_static_shapes:
             shapes = (graph.given_inputs.get(v.name) or declared(v) for v in graph.ir.graph.inputs)
             if not all(dims.is_static(fact.shape) for fact in shapes):

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from passlab.core import hooks
 from passlab.core.collector import collector_paused
 from passlab.core.errors import PasslabError, VerificationError
-from passlab.graph.model import Model, ModelLike, load
+from passlab.graph.model import Model, ModelLike, load_for_editing
 from passlab.graph.structure import sort_and_check
 from passlab.rewrite.config import PassConfig, is_enabled
 from passlab.rewrite.driver import endless
@@ -134,14 +134,14 @@ class Manager(Pass, hooks.Displayable):
 
         def rerun(limit: int) -> tuple[Model, Execution]:
             again = Execution(validate=False, limit=limit)
-            return Model(frozen.execute(source.ir, again), source.name), again
+            return Model(frozen.execute(source.ir.clone(), again), source.name), again
 
         watching = [*observers, *standard_observers(profile, dump_svg, dump_onnx)]
         execution = Execution(watching, validate)
         try:
             with collector_paused():
-                source = load(model)
-                result = Model(frozen.execute(source.ir, execution), source.name)
+                source, editable = load_for_editing(model)
+                result = Model(frozen.execute(editable, execution), source.name)
         except VerificationError as error:
             if verify:
                 log = execution.rewrites
@@ -155,7 +155,8 @@ class Manager(Pass, hooks.Displayable):
         return run
 
     def execute(self, model: ir.Model, execution: Execution) -> ir.Model:
-        graph = Rewriter(model.clone(), execution)
+        """Runs the passes on the given graph itself."""
+        graph = Rewriter(model, execution)
         try:
             execution.run(self, graph)
         except LimitReached:

@@ -117,8 +117,11 @@ class Matcher:
 
     def value(self, pattern: Any, value: ir.Value | None, slot: Slot) -> Ways:
         if isinstance(pattern, AnyOf):
+            source = value and value.producer()
+            op_type = source and source.op_type
             for choice in pattern.choices:
-                yield from self.value(choice, value, slot)
+                if self.explain or not isinstance(choice, Call) or choice.op_type == op_type:
+                    yield from self.value(choice, value, slot)
         elif isinstance(pattern, Keyword):
             contents = None if value is None else self.facts[value].constant
             if value is not None and contents is None:

@@ -33,6 +33,8 @@ class Pass:
     name: str
     enabled_by_default = True
     needs_static_shapes = False
+    # On a model of an older opset it could do nothing, and is skipped.
+    needs_opset = 0
     # A promise not to change the IR behind the editor's back, which saves looking for such changes.
     uses_editor_only = False
     # The relative error that a lossy pass may cause. Verification allows for it.

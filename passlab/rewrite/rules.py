@@ -44,7 +44,9 @@ class Rule(Pass, hooks.Displayable):
         enabled: bool = True,
         tolerance: float = 0.0,
         examples: Sequence[Any] = (),
+        needs_opset: int = 0,
     ) -> None:
+        self.needs_opset = needs_opset
         self.patterns, self.function = tuple(patterns), function
         self.enabled_by_default, self.tolerance, self.examples = enabled, tolerance, examples
         self.__doc__ = function.__doc__
@@ -168,7 +170,11 @@ def _depth(patterns: Sequence[Any]) -> int:
 
 
 def rule(
-    *patterns: Any, enabled: bool = True, tolerance: float = 0.0, examples: Sequence[Any] = ()
+    *patterns: Any,
+    enabled: bool = True,
+    tolerance: float = 0.0,
+    examples: Sequence[Any] = (),
+    needs_opset: int = 0,
 ) -> Callable[[Callable[..., Any]], Rule]:
     """Makes a rule of a function that takes the pattern's captures and returns the replacement.
 
@@ -176,8 +182,9 @@ def rule(
     `enabled=False` the rule runs only where a config enables it. A lossy rule states the relative
     error that it may cause as its `tolerance`. `examples` help `check` where chance does not lead
     to a match: each is a model, a graph in ONNX's text format, or a dict that gives some of the
-    captures a shape (as a tuple) or a value.
+    captures a shape (as a tuple) or a value. The driver declines a result that is too new for the
+    model in any case, and `needs_opset` spares it the matching.
     """
     if not patterns or not all(isinstance(pattern, Term) for pattern in patterns):
         raise PasslabError("@rule needs a pattern, as in @rule(op.Relu(op.Relu(var.x))).")
-    return lambda function: Rule(patterns, function, enabled, tolerance, examples)
+    return lambda function: Rule(patterns, function, enabled, tolerance, examples, needs_opset)

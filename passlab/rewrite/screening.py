@@ -5,6 +5,7 @@ A screen never rejects what the matcher would accept.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ _ValueScreen = Callable[[ir.Value, Facts], bool]
 _SLACK = 0.02
 
 
+@functools.lru_cache(maxsize=1024)  # The choices of a pattern share most of their parts.
 def screen(call: Call) -> NodeScreen:
     """The screen for a node that is known to be of the call's operator."""
     if not call.domain and call.op_type in COMMUTATIVE:
@@ -76,8 +78,7 @@ def _value_screen(pattern: Any) -> _ValueScreen | None:
     if isinstance(pattern, Call | Output):
         return _made_by(pattern.call if isinstance(pattern, Output) else pattern)
     if isinstance(pattern, AnyOf):
-        choices = [_value_screen(choice) for choice in pattern.choices]
-        return None if None in choices else _either([test for test in choices if test])
+        return _either(pattern)
     if isinstance(pattern, Capture) and pattern.constant:
         return lambda value, facts: facts[value].constant is not None
     return _near(pattern) if isinstance(pattern, int | float) else None
@@ -93,8 +94,17 @@ def _made_by(call: Call) -> _ValueScreen:
     return fits
 
 
-def _either(tests: list[_ValueScreen]) -> _ValueScreen:
-    return lambda value, facts: any(test(value, facts) for test in tests)
+@functools.lru_cache(maxsize=1024)
+def _either(pattern: AnyOf) -> _ValueScreen | None:
+    tests = [test for choice in pattern.choices if (test := _value_screen(choice))]
+
+    def fits(value: ir.Value, facts: Facts) -> bool:
+        for test in tests:  # noqa: SIM110  A generator would take as long as the tests.
+            if test(value, facts):
+                return True
+        return False
+
+    return fits if len(tests) == len(pattern.choices) else None
 
 
 def _near(number: float) -> _ValueScreen:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from passlab.core.errors import PasslabError, unknown_name
@@ -264,7 +265,7 @@ class Operators:
         if op_type.startswith("_"):
             raise AttributeError(op_type)
         domain = self._domain
-        if not domain and op_type not in standard_names():
+        if not domain and not onnx.defs.has(op_type):
             registered = {name: where for where, name in OPERATORS}
             if op_type not in registered:
                 raise PasslabError(unknown_name("operator", op_type, dir(self)))

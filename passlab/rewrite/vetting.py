@@ -34,10 +34,8 @@ def check_node(node: ir.Node, facts: Facts) -> None:
         if not node.domain:
             raise Declined(f"{node.op_type} does not exist in opset {version}")
         return
-    if missing := found.required - node.attributes.keys():
-        raise Invalid(f"{node.op_type} lacks the attribute {min(missing)!r}")
-    if len(node.inputs) < found.min_inputs:
-        raise Invalid(f"{node.op_type} needs {found.min_inputs} inputs, not {len(node.inputs)}")
+    if lack := found.lack(node):
+        raise Invalid(f"{node.op_type} {lack}")
     if len(node.inputs) > len(found.inputs) and not found.variadic:
         raise Declined(f"{node.op_type} takes {len(found.inputs)} inputs in opset {version}")
     types: dict[str, object] = {}

@@ -10,6 +10,7 @@ INTEGERS = {f"i{n}".replace("-", "m"): np.array([n]) for n in (-1, 0, 1, 2, 3, 4
 SCALARS = {f"s{n}": np.array(n) for n in (0, 1)}
 FLOATS = {"zero": 0, "one": 1, "two": 2, "six": 6, "huge": 1e9, "minus_inf": -np.inf}
 CONSTANTS = INTEGERS | SCALARS | {name: np.float32(x) for name, x in FLOATS.items()}
+CONSTANTS |= {"end": np.array([2**31 - 1])}
 CONSTANTS |= {"far": np.array([10**9]), "halves": np.array([3, 3]), "flat": np.array([0, -1])}
 SIZES = "s = Shape(x) b = Gather(s, i0) n = Gather(s, i1) "
 
@@ -36,7 +37,8 @@ CASES = {
     "reciprocal": ("a = Exp(x) r = Reciprocal(a) t = Mul(x, r)", "Exp Div"),
     "unsqueezes": ("a = Unsqueeze(x, i0) t = Unsqueeze(a, i2)", "Unsqueeze"),
     "squeezed again": ("a = Unsqueeze(x, i1) t = Squeeze(a, i1)", ""),
-    "slice to tf2onnx's end": ("t = Slice(x, i0, far, i0)", ""),
+    "slice to the end": ("t = Slice(x, i0, end, i0)", ""),
+    "slice to a distant bound": ("t = Slice(x, i0, far, i0)", None),
     "slices of two axes": ("a = Slice(x, i0, i1, i0) t = Slice(a, i1, i3, i2)", "Slice"),
     "slices of one axis": ("a = Slice(x, i1, i6, i2, i2) t = Slice(a, i1, i3, i2)", "Slice"),
     "slices of a dynamic axis": ("a = Slice(x, i0, i4, i1) t = Slice(a, im1, i6, i1)", None),

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import passlab
+from passlab.checks.inputs import example_inputs
 from tests.passes.cases import assert_becomes, optimized
 from tests.support import normal, op_counts, parse
 
@@ -51,10 +52,6 @@ OPERATORS = {
         "r = Reshape(n, s) m = Mul(r, channels) y = Add(m, half)",
         "GroupNormalization",
     ),
-    "l2 normalization": (
-        "n = ReduceL2(x, last) c = Clip(n, tiny) s = Shape(x) e = Expand(c, s) y = Div(x, e)",
-        "LpNormalization",
-    ),
     "a length with a real bound": ("n = ReduceL2(x, last) c = Clip(n, two) y = Div(x, c)", None),
 }
 
@@ -71,6 +68,17 @@ def test_operators(name):
 
 def test_an_operator_that_the_opset_lacks_stays_spelled_out():
     assert_becomes(model(GELU, 19), None)
+
+
+def test_l2_normalization_is_fused_only_on_request():
+    source = model("n = ReduceL2(x, last) c = Clip(n, tiny) y = Div(x, c)", 18)
+    short = {name: x * np.float32(1e-14) for name, x in example_inputs(source).items()}
+    assert passlab.verify(source, passlab.optimize(source), short)
+    manager = passlab.pipelines.default()
+    manager.config.enable("fuse_l2_normalization")
+    run = manager.run(source, verify=True)
+    assert op_counts(run) == {"LpNormalization": 1}
+    assert not passlab.verify(source, run, short)
 
 
 def test_the_tanh_approximation_is_used_only_on_request():
