@@ -15,6 +15,7 @@ from pathlib import Path
 
 import passlab
 from passlab.checks.inputs import example_inputs
+from passlab.graph.interface import fitting_sizes
 
 MODELS = ["tiny_encoder", "minilm", "smollm2_ts"]
 IMPORT = "import onnx_ir, time; t = time.time(); import passlab; print(time.time() - t)"
@@ -35,7 +36,7 @@ def features(path, commands):
     yield "save"
     _ = run.stats, run.rewrites, model.nodes
     yield "stats, rewrites and nodes"
-    inputs = example_inputs(model, (1, 32, 224))
+    inputs = example_inputs(model, fitting_sizes(model.ir, (1, 32, 224)))
     yield None
     passlab.verify(model, run)
     yield "verify"

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import logging
 import sys
 import textwrap
@@ -10,13 +12,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import passlab
+from passlab.core.collector import collector_paused
 
 _MODEL_HELP = "an .onnx or .onnxtxt file, or dataset:NAME for a model of the catalog"
 
 
+def _source(argument: str) -> Any:
+    from passlab.datasets.sources import resolved
+
+    return resolved(argument)
+
+
 def _model(argument: str) -> Any:
-    name = argument.removeprefix("dataset:")
-    return passlab.load(argument) if name == argument else passlab.datasets.load(name)
+    return passlab.load(_source(argument))
 
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:
@@ -28,7 +36,7 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
 
 def _optimize(arguments: argparse.Namespace) -> int:
     run = passlab.optimize(
-        _model(arguments.model),
+        _source(arguments.model),
         opset=arguments.opset,
         shapes=dict(arguments.shape),
         outputs=arguments.keep,
@@ -149,13 +157,26 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _spare_the_collector() -> None:
+    """It would walk all that is imported many times over, and all that is left at the exit."""
+    with collector_paused():
+        passlab.load  # noqa: B018  This imports onnx.
+        gc.freeze()
+    atexit.register(gc.freeze)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    if argv is None:  # The process is ours.
+        _spare_the_collector()
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # Our own message follows its warnings.
     try:
         return int(arguments.command(arguments))
     except passlab.PasslabError as error:
         print(f"passlab: {error}", file=sys.stderr)
+        return 1
+    except MemoryError:
+        print("passlab: There is not enough memory.", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -24,7 +24,7 @@ def pytest_collection_modifyitems(config, items):
 def predictable_environment(monkeypatch, tmp_path_factory):
     """No switches, no tuning results from other runs, and kernels that are ready when called."""
     folder = functools.cache(lambda: tmp_path_factory.mktemp("tuning"))
-    monkeypatch.setattr(tuning, "cache_folder", lambda _: folder())
+    monkeypatch.setattr(tuning, "cache_folder", lambda *_, **__: folder())
     monkeypatch.setattr(cuda_device, "COMPILE_IN_BACKGROUND", False)
     for name in ("PROFILE", "DUMP_SVG", "DUMP_ONNX", "DUMP_DIR"):
         monkeypatch.delenv(f"PASSLAB_{name}", raising=False)

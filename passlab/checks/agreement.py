@@ -112,9 +112,9 @@ def difference(got: Array, want: Array) -> str:
     return f"has {worst}" if math.isinf(error) else f"has a relative error of {error:.2g} ({worst})"
 
 
-def tolerance_for(model: Model) -> float:
+def tolerance_for(model: Model, facts: Facts | None = None) -> float:
     """The error that rounding can cause, given the narrowest type in which a model computes."""
-    facts = Facts(model.ir)
+    facts = facts or Facts(model.ir)
     computing = (
         n for n in all_nodes(model.ir.graph) if not is_op(n, "Cast", "CastLike", "Constant")
     )

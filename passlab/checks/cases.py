@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 
 from passlab.checks.agreement import is_float
 from passlab.checks.inputs import InputMaker, Inputs, Recipe
 from passlab.checks.oracle import Oracle, runtimes_for
 from passlab.core.errors import DeviceError, InputError
 from passlab.graph.model import Model
-from passlab.graph.structure import is_op
+from passlab.graph.shapes import Facts
+from passlab.graph.structure import describe, is_op
 
 # Each row gives one case, from the first recipe that works. Sizes of 1 hide wrong broadcasts, but
 # are where shapes go wrong. Some models need positive numbers, or images of the usual size.
@@ -40,7 +43,9 @@ class Case(NamedTuple):
 class Cases(list[Case]):
     """Inputs for a model, with its outputs on `runtime`. `notes` says what they leave untested."""
 
-    def __init__(self, model: Model, given: list[Inputs] | None, runtime: str) -> None:
+    def __init__(
+        self, model: Model, facts: Facts, given: list[Inputs] | None, runtime: str
+    ) -> None:
         self.runtime = runtime
         self.notes: list[str] = []
         branching = (node for node in model.ir.graph if is_op(node, "If"))
@@ -49,7 +54,7 @@ class Cases(list[Case]):
         self._names = list(model.outputs)
         self._oracle = Oracle(model, runtime, exposed=self._conditions)
         if given is None:
-            self._make_up(InputMaker(model))
+            self._make_up(InputMaker(model, facts))
         else:
             for inputs in given:
                 self._add(inputs, self._oracle(inputs))
@@ -77,9 +82,10 @@ class Cases(list[Case]):
                 self._refusal = error
 
     def _make_up(self, maker: InputMaker) -> None:
+        maker.check(_RECIPES[0][0])
         for recipes in _RECIPES:
             tried = []
-            for inputs, results in self._accepted(map(maker.make, recipes)):
+            for inputs, results in self._accepted(_affordable(maker, recipes)):
                 tried.append((inputs, results))
                 if not _has_nans(results) or len(tried) == 2:
                     break
@@ -92,11 +98,17 @@ class Cases(list[Case]):
         for pair in self._accepted(maker.overriding(self[0].inputs)):
             self._add(*pair)
         more = itertools.takewhile(lambda _: self._untaken(), _other_recipes())
-        for inputs, results in self._accepted(map(maker.make, more)):
+        for inputs, results in self._accepted(_affordable(maker, more)):
             if self._outcomes({**inputs, **results}) - self._taken:
                 self._add(inputs, results)
         if all(_has_nans(case.outputs) for case in self):
             self.notes.append("The outputs hold NaNs on every made-up input. Pass `inputs`.")
+
+
+def _affordable(maker: InputMaker, recipes: Iterable[Recipe]) -> Iterator[Inputs]:
+    for recipe in recipes:
+        with contextlib.suppress(InputError):
+            yield maker.make(recipe)
 
 
 def _other_recipes() -> Iterator[Recipe]:
@@ -110,12 +122,25 @@ def _has_nans(results: Inputs) -> bool:
     return any(np.isnan(x).any() for x in floats)
 
 
-def cases_for(model: Model, given: list[Inputs] | None) -> Cases:
+def _check_fits(model: Model, facts: Facts) -> None:
+    """A runtime would fill the memory on its way to such a tensor, and have the process killed."""
+    memory = psutil.virtual_memory().total
+    for node in model.ir.graph:
+        for fact in (facts[value] for value in node.outputs):
+            if fact.is_static and fact.nbytes > memory:
+                raise DeviceError(
+                    f"Cannot run {model.name!r}: {describe(node)} gives {fact}, "
+                    "which is larger than this machine's memory."
+                )
+
+
+def cases_for(model: Model, facts: Facts, given: list[Inputs] | None) -> Cases:
     """The cases on the first runtime that can run the model."""
+    _check_fits(model, facts)
     failures = []
     for runtime in runtimes_for(model):
         try:
-            return Cases(model, given, runtime)
+            return Cases(model, facts, given, runtime)
         except (DeviceError, InputError) as error:
             failures.append(error)
             if "Non-zero status code" in str(error):

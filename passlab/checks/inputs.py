@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import onnx_ir as ir
 
 from passlab.core import dims
 from passlab.core.errors import InputError, unknown_name
-from passlab.graph.interface import bind_sizes, example_shapes
+from passlab.graph.interface import SMALL_SIZES, bind_sizes, check_can_make_up, example_shapes
 from passlab.graph.model import Model, ModelLike, load
 from passlab.graph.shapes import Facts, declared
 from passlab.graph.structure import is_op
@@ -59,8 +58,8 @@ def _padded_mask(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
 class InputMaker:
     """Makes up inputs for one model."""
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, facts: Facts | None = None) -> None:
+        self._model, self._facts = model, facts
         self._values = {str(value.name): value for value in model.ir.graph.inputs}
         self._declared = {name: self._element(name, fact) for name, fact in model.inputs.items()}
 
@@ -74,11 +73,13 @@ class InputMaker:
             raise InputError(f"Cannot make up a value for input {name!r}. Pass `inputs`.")
         return fact
 
-    @functools.cached_property
-    def _facts(self) -> Facts:
-        return Facts(self._model.ir)
+    def check(self, recipe: Recipe) -> None:
+        """Raises InputError if an input would be too large."""
+        for name, shape in self._shapes(recipe).items():
+            check_can_make_up(name, Fact(self._declared[name].dtype, shape))
 
     def make(self, recipe: Recipe) -> Inputs:
+        self.check(recipe)
         rng, shapes, inputs = np.random.default_rng(recipe.seed), self._shapes(recipe), {}
         for name, fact in self._declared.items():
             array = np.asarray(self._contents(name, shapes[name], recipe, rng)).astype(fact.dtype)
@@ -133,6 +134,7 @@ class InputMaker:
 
     def _integer_range(self, name: str, dtype: dtypes.DType, recipe: Recipe) -> tuple[int, int]:
         lowest, highest = dtypes.limits(dtype)
+        self._facts = self._facts or Facts(self._model.ir)
         if tables := _table_sizes(self._values[name], self._facts):
             return 0, min(*tables, highest)
         if dtype.itemsize == 1:
@@ -154,7 +156,7 @@ class InputMaker:
             yield {**inputs, **changed}
 
 
-def example_inputs(model: ModelLike, sizes: Sequence[int] = (1, 16, 32), seed: int = 0) -> Inputs:
+def example_inputs(model: ModelLike, sizes: Sequence[int] = SMALL_SIZES, seed: int = 0) -> Inputs:
     """`sizes` are for dynamic batches, lengths and image sides."""
     return InputMaker(load(model)).make(Recipe(sizes, seed))
 

@@ -20,6 +20,7 @@ from passlab.graph.shapes import Facts
 from passlab.graph.structure import all_nodes, is_op, needed_nodes
 from passlab.ops import dtypes, lookup
 from passlab.ops.evaluation import RANDOM, evaluate
+from passlab.passes.opsets import runnable
 
 ONNX_RUNTIME, REFERENCE = "ONNX Runtime", "onnx.reference"
 
@@ -94,7 +95,7 @@ class Oracle:
         exposed: Iterable[str] = (),
         overridden: Collection[str] = (),
     ) -> None:
-        model, exposed = _inlined(model), {*exposed, *overridden}
+        model, exposed = runnable(_inlined(model)), {*exposed, *overridden}
         self._runtime, self._is_random = runtime, bool(_draws(model.ir))
         if exposed or self._is_random:
             original = _inlined(original or model)
@@ -106,7 +107,9 @@ class Oracle:
         self._session: Callable[[Inputs], Inputs] | None = self._open()
 
     def _open(self) -> Callable[[Inputs], Inputs]:
-        return (OnnxRuntime if self._runtime == ONNX_RUNTIME else _Reference)(self._model)
+        if self._runtime == ONNX_RUNTIME:
+            return OnnxRuntime(self._model, brief=True)
+        return _Reference(self._model)
 
     def __call__(self, inputs: Inputs) -> Inputs:
         session = self._session or self._open()

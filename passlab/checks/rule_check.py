@@ -20,8 +20,9 @@ from passlab.checks.choices import Choices
 from passlab.checks.inputs import Inputs
 from passlab.checks.instances import OPSETS, instantiate
 from passlab.checks.oracle import REFERENCE, Oracle
+from passlab.checks.sensitivity import NOISE_MARGIN, nudged
 from passlab.checks.text import as_model, is_text
-from passlab.checks.verification import NOISE_MARGIN, Baseline, Verdict, nudged
+from passlab.checks.verification import Baseline, Verdict
 from passlab.core.errors import (
     DeviceError,
     InputError,

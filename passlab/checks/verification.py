@@ -14,28 +14,22 @@ import onnx_ir as ir
 from passlab.checks.agreement import (
     TensorSet,
     difference,
-    is_float,
     relative_error,
     tolerance_for,
-    worst_error,
 )
 from passlab.checks.cases import Case, cases_for
 from passlab.checks.inputs import Inputs, given_inputs
-from passlab.checks.oracle import REFERENCE, Oracle, runtimes_for, stand_in
+from passlab.checks.oracle import REFERENCE, Oracle, runtimes_for
+from passlab.checks.sensitivity import Discrepancy, computed
 from passlab.core import dims
 from passlab.core.errors import DeviceError, InputError
 from passlab.graph import interface
 from passlab.graph.editor import Editor
 from passlab.graph.model import Model, ModelLike, load
-from passlab.graph.structure import all_nodes, describe, is_op, read_values
-from passlab.ops import dtypes
+from passlab.graph.shapes import Facts
+from passlab.graph.structure import all_nodes, describe, read_values
 from passlab.ops.base import signature
 from passlab.rewrite.run import Run
-
-_QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear", "Round")
-# An error is put down to rounding if it is within this many times the effect of one rounding of
-# the inputs, and is not gross.
-NOISE_MARGIN, _MOST_NOISE = 8, 0.05
 
 
 @dataclasses.dataclass
@@ -81,8 +75,9 @@ class Baseline:
     ) -> None:
         if tolerance is not None and not tolerance >= 0:
             raise InputError(f"A tolerance is a relative error of 0 or more, not {tolerance}.")
-        self.model, self.cases = model, cases_for(model, inputs)
-        self.tolerance = tolerance_for(model) if tolerance is None else tolerance
+        facts = Facts(model.ir)
+        self.model, self.cases = model, cases_for(model, facts, inputs)
+        self.tolerance = tolerance_for(model, facts) if tolerance is None else tolerance
 
     def judge(self, other: Model, cases: Sequence[Case] | None = None) -> Verdict:
         """Compares the outputs, on all cases or on some."""
@@ -113,29 +108,13 @@ class Baseline:
         if not wrong:
             return
         with contextlib.suppress(DeviceError):
-            if note := self._rounding_excuse(other, verdict.oracle, inputs, want, wrong):
+            found = Discrepancy(self.model, other, verdict.oracle, inputs, want, self.tolerance)
+            if note := found.excuse(wrong):
                 verdict.notes = list(dict.fromkeys([*verdict.notes, note]))
                 return
         name = verdict.output = max(wrong, key=wrong.__getitem__)
         verdict.agree, verdict.inputs = False, inputs
         verdict.reason = f"Output {name!r} {difference(got[name], want[name])}{_given(inputs)}."
-
-    def _rounding_excuse(
-        self, other: Model, runtime: str, inputs: Inputs, want: Inputs, wrong: dict[str, float]
-    ) -> str | None:
-        """Why errors above the tolerance are still only rounding, if they are."""
-        if cuts := _quantized_tensors(self.model) & _quantized_tensors(other):
-            exact = Oracle(self.model, runtime, exposed=cuts)(inputs)
-            given = {stand_in(name): exact[name] for name in cuts}
-            got = Oracle(other, runtime, self.model, overridden=cuts)({**inputs, **given})
-            if worst_error(got, exact) <= self.tolerance:
-                return "Quantizers amplify rounding here. The models agree from each to the next."
-        if max(wrong.values()) <= _MOST_NOISE and (moved := nudged(inputs)):
-            near = Oracle(self.model, runtime)({**inputs, **moved})
-            noise = {name: relative_error(near[name], want[name]) for name in wrong}
-            if all(error <= NOISE_MARGIN * noise[name] < math.inf for name, error in wrong.items()):
-                return "The first model's outputs move as much when its inputs are rounded."
-        return None
 
     def _opset_problem(self, other: Model) -> str | None:
         """ONNX Runtime runs some operators in opsets that do not have them."""
@@ -149,7 +128,7 @@ class Baseline:
         if verdict.output is None or verdict.inputs is None:
             return verdict
         other = _named_like(other, self.model)
-        ours, theirs = _computed(self.model), _computed(other)
+        ours, theirs = computed(self.model), computed(other)
         try:
             want = Oracle(self.model, verdict.oracle, exposed=ours)(verdict.inputs)
             got = Oracle(other, verdict.oracle, self.model, exposed=theirs)(verdict.inputs)
@@ -187,34 +166,13 @@ def _given(inputs: Inputs) -> str:
     return f", given {', '.join(shapes[:4])}{', ...' * (len(shapes) > 4)}" if shapes else ""
 
 
-def _computed(model: Model) -> dict[str, ir.Node]:
-    """The main graph's intermediate tensors in order, each with its node."""
-    nodes = (node for node in model.ir.graph if not is_op(node, "Constant"))
-    return {value.name: node for node in nodes for value in node.outputs if value.name}
-
-
 def _names_read(node: ir.Node) -> set[str]:
     return {str(value.name) for value in read_values(node)}
-
-
-def _quantized_tensors(model: Model) -> set[str]:
-    read = (node.inputs[0] for node in model.ir.graph if node.op_type in _QUANTIZERS)
-    return {str(value.name) for value in read if value} & _computed(model).keys()
 
 
 def _outside_opset(model: Model) -> dict[str, ir.Node]:
     standard = (node for node in all_nodes(model.ir.graph) if not node.domain)
     return {n.op_type: n for n in standard if signature("", n.op_type, model.opset) is None}
-
-
-def nudged(inputs: Inputs) -> Inputs:
-    """Each float moved by about one rounding. Whole numbers are exact, and stay."""
-    rng, moved = np.random.default_rng(0), {}
-    for name, x in inputs.items():
-        if is_float(x):
-            step = rng.choice([-1, 1], x.shape) * dtypes.epsilon(x.dtype) * (x != np.round(x))
-            moved[name] = np.asarray(x * (1 + step)).astype(x.dtype)
-    return moved
 
 
 def _named_like(model: Model, like: Model) -> Model:

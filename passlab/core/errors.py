@@ -22,6 +22,10 @@ class InputError(PasslabError):
     """The given arrays, shapes or output names do not fit the model."""
 
 
+class OutputError(PasslabError):
+    """A file or folder cannot be written."""
+
+
 class DeviceError(PasslabError):
     """A device is missing, or cannot run a node."""
 

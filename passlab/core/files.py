@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from passlab.core.errors import PasslabError
+from passlab.core.errors import OutputError
 
 PathLike = str | os.PathLike[str]
 
@@ -25,21 +25,35 @@ def replacing(path: PathLike) -> Iterator[Path]:
             shutil.copymode(target, scratch)
         scratch.replace(target)
     except OSError as error:
-        raise PasslabError(f"Cannot write {target}: {error.strerror or error}.") from error
+        raise OutputError(f"Cannot write {target}: {error.strerror or error}.") from error
     finally:
         with contextlib.suppress(OSError):
             scratch.unlink()
 
 
-def cache_folder(name: str) -> Path:
+def cache_folder(name: str, *, create: bool = True) -> Path:
     """A folder under `PASSLAB_CACHE`, or else under the user's cache folder."""
     import platformdirs
 
-    folder = Path(os.environ.get("PASSLAB_CACHE") or platformdirs.user_cache_dir("passlab")) / name
+    root = os.environ.get("PASSLAB_CACHE") or platformdirs.user_cache_dir("passlab")
+    folder = Path(root).expanduser() / name
+    if create:
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK | os.X_OK):
+            raise OutputError(f"Cannot write to {folder}. Set PASSLAB_CACHE to a writable folder.")
+    return folder
+
+
+def make_folder(folder: Path) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise PasslabError(
-            f"Cannot create {folder}: {error.strerror}. Set PASSLAB_CACHE to a writable folder."
-        ) from error
+        raise OutputError(f"Cannot create {folder}: {error.strerror}.") from error
     return folder
+
+
+def write_text(path: PathLike, text: str) -> None:
+    """A name from a damaged model may hold a lone surrogate, which becomes a question mark."""
+    with replacing(path) as scratch:
+        scratch.write_bytes(text.encode(errors="replace"))

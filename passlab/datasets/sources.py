@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import tomllib
@@ -9,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from passlab.core.errors import PasslabError, import_extra, unknown_name
-from passlab.core.files import cache_folder, replacing
+from passlab.core.files import cache_folder, replacing, write_text
 from passlab.core.frames import DataFrame, frame
-from passlab.graph.loading import read_file
-from passlab.graph.model import Model
+from passlab.graph.model import Model, ModelLike
+from passlab.graph.model import load as load_model
+
+DATASET = "dataset:"
 
 _HERE = Path(__file__).parent
 
@@ -44,11 +47,15 @@ def catalog() -> DataFrame:
     return frame(rows, columns.split())
 
 
+def _bundled(name: str) -> Path:
+    return _HERE / "bundled" / f"{name}.onnx"
+
+
 def _file(name: str) -> Path | None:
     """The model's file, if it is on this machine."""
     entry = _entries()[name]
     if "repository" not in entry:
-        return _HERE / "bundled" / f"{name}.onnx"
+        return _bundled(name)
     if "file" not in entry:
         return target if (target := _export_path(name)).exists() else None
     from huggingface_hub import try_to_load_from_cache
@@ -70,7 +77,7 @@ def path(name: str) -> Path:
     try:
         if "file" in entry:
             return _downloaded(name, entry)
-        return _file(name) or _exported(name, entry)
+        return _exported(name, entry) if "task" in entry else _bundled(name)
     except PasslabError:
         raise
     except Exception as error:  # The hub's errors, and those of its HTTP client, share no base.
@@ -83,7 +90,18 @@ def path(name: str) -> Path:
 
 def load(name: str) -> Model:
     """A model of the catalog."""
-    return Model(read_file(path(name))[0], name)
+    model = load_model(path(name))
+    model.name = name
+    return model
+
+
+def is_named(source: ModelLike) -> bool:
+    return isinstance(source, str) and source.startswith(DATASET)
+
+
+def resolved(source: ModelLike) -> ModelLike:
+    """The model for "dataset:NAME", and any other source as it is."""
+    return load(source.removeprefix(DATASET)) if is_named(source) else source
 
 
 def _downloaded(name: str, entry: dict[str, Any]) -> Path:
@@ -109,10 +127,28 @@ def _sha256(file: Path) -> str:
 
 
 def _export_path(name: str) -> Path:
-    return cache_folder("models") / f"{name}.onnx"
+    return cache_folder("models", create=False) / f"{name}.onnx"
+
+
+def _is_whole(file: Path) -> bool:
+    """Whether an exported file has the checksum that was recorded beside it."""
+    with contextlib.suppress(OSError):
+        return file.with_suffix(".sha256").read_bytes() == _sha256(file).encode()
+    return False
 
 
 def _exported(name: str, entry: dict[str, Any]) -> Path:
+    import filelock
+
+    if not _is_whole(file := _export_path(name)):
+        with filelock.FileLock(cache_folder("models") / f"{name}.lock"):
+            if not _is_whole(file):  # Another process may have built it meanwhile.
+                _export(name, entry, file)
+                write_text(file.with_suffix(".sha256"), _sha256(file))
+    return file
+
+
+def _export(name: str, entry: dict[str, Any], file: Path) -> None:
     from tqdm.auto import tqdm
 
     recipes = import_extra("passlab.datasets.export", "export", f"Building {name!r}")
@@ -121,8 +157,7 @@ def _exported(name: str, entry: dict[str, Any]) -> Path:
         progress.update()
         progress.set_description(f"Exporting {name}")
         try:
-            with replacing(_export_path(name)) as scratch:
+            with replacing(file) as scratch:
                 recipes.export(module, entry["exporter"], scratch)
         except RuntimeError as error:
             raise PasslabError(f"PyTorch cannot export {name!r}: {error}") from error
-    return _export_path(name)

@@ -18,6 +18,7 @@ from passlab.kernels.registry import IMPLEMENTATIONS
 from passlab.ops.base import signature
 from passlab.ops.schema import standard_names
 from passlab.passes import pipelines
+from passlab.passes.opsets import runnable
 from passlab.planner import stages as planner
 from passlab.planner.plan import PRECISIONS, Target
 from passlab.rewrite.passes import Pass, as_pass
@@ -84,7 +85,7 @@ def compile(
     chosen = planner.up_to(chosen, stop_after) if stop_after else chosen
 
     def build(overridden: frozenset[str], last: str | None) -> Specializer:
-        graph = _with_defaults_frozen(source, overridden)
+        graph = runnable(_with_defaults_frozen(source, overridden))
         if level == "full":
             graph = pipelines.default().run(graph).model
         used = planner.up_to(chosen, last) if last else chosen

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import threading
 from collections.abc import Callable, Mapping
@@ -11,13 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from passlab.core import hooks
+from passlab.core.collector import holds
 from passlab.core.errors import DeviceError, InputError, unknown_name
 from passlab.core.files import PathLike
 from passlab.core.frames import DataFrame
 from passlab.devices import tables
 from passlab.devices.device import Arrays, Device, Executable
 from passlab.devices.specializing import Specializer
-from passlab.graph.interface import bind_sizes, example_shapes
+from passlab.graph.interface import bind_sizes, example_shapes, fitting_sizes
 from passlab.graph.model import Model
 from passlab.graph.shapes import declared
 from passlab.kernels.generation import KernelLaunch
@@ -42,6 +44,11 @@ def _signature(inputs: Mapping[str, Any]) -> list[Any]:
         return [(name, type(x), x.dtype, x.shape) for name, x in inputs.items()]
     except AttributeError:
         return []
+
+
+def _loaded_bytes(graphs: Mapping[Any, Specializer]) -> int:
+    plans = (each for graph in graphs.values() for each in graph.specializations())
+    return sum(each.plan.memory.arena_bytes + each.plan.memory.weight_bytes for each in plans)
 
 
 class Program(hooks.Displayable):
@@ -69,9 +76,10 @@ class Program(hooks.Displayable):
         # Initializers that a call does not override are constants, so each choice has a graph.
         self._latest = build(frozenset(), None)
         self._graphs: dict[frozenset[str], Specializer] = {frozenset(): self._latest}
-        self._shapes = example_shapes(model.inputs)
+        self._shapes: dict[str, tuple[int, ...]] | None = None
         self._shortcut: _Shortcut | None = None
         self._lock = threading.RLock()
+        holds(self, functools.partial(_loaded_bytes, self._graphs))
 
     @property
     def _runner(self) -> Device:
@@ -97,7 +105,8 @@ class Program(hooks.Displayable):
             self._graphs[overridden] = self._build(overridden, None)
         self._latest, self._shortcut = self._graphs[overridden], None
         values = self._latest.run(device, arrays, on_device)
-        self._shapes = {name: arrays[name].shape for name in self._shapes}
+        tensors = (name for name in self._required if self._declared[name].container is None)
+        self._shapes = {name: arrays[name].shape for name in tensors}
         own = {name for plan in self.plans for name in plan.outputs}
         results = {name: values[name] for name in self._outputs}
         for name, result in results.items():
@@ -164,12 +173,11 @@ class Program(hooks.Displayable):
         """Returns a function that runs the program `n` times, and gives milliseconds per run.
 
         The inputs stay on the device, and a GPU is timed with CUDA events. Where shapes depend on
-        data, the host's part between segments is included.
+        data, the host's part between segments is included. Warm it up with a run or two.
         """
         with self._lock:
             self(inputs)
             self.wait()
-            self(inputs)
             executable = self._only_executable()
 
         def measure(count: int) -> float:
@@ -185,6 +193,8 @@ class Program(hooks.Displayable):
     def _plans_of(self, graph: Specializer) -> list[Plan]:
         if not graph.latest():
             inputs = self.model.inputs
+            if self._shapes is None:
+                self._shapes = example_shapes(inputs, fitting_sizes(graph.segment.model))
             facts = {name: Fact(inputs[name].dtype, shape) for name, shape in self._shapes.items()}
             plan = graph.specialize if self._device else graph.rehearse
             plan({**dict.fromkeys(inputs), **facts})

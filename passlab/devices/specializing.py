@@ -15,6 +15,7 @@ from passlab.core.errors import PasslabError
 from passlab.devices.control_flow import CONTROL_FLOW, Control
 from passlab.devices.cpu.device import CpuDevice
 from passlab.devices.device import Arrays, Device, Executable, naming
+from passlab.graph.interface import check_can_make_up
 from passlab.graph.structure import describe, is_op, read_values
 from passlab.ops import Fact, dtypes
 from passlab.ops.evaluation import evaluate
@@ -31,6 +32,11 @@ _REHEARSED_ROUNDS = 2
 
 def _is_tensor(item: Any) -> bool:
     return hasattr(item, "dtype")
+
+
+def _ones(name: str, fact: Fact) -> Any:
+    check_can_make_up(name, fact)
+    return np.ones(fact.shape, fact.dtype)
 
 
 class _Call(NamedTuple):
@@ -175,8 +181,8 @@ class Specializer:
         self.specialize(inputs)
         if not self.is_whole and all(fact and fact.is_static for fact in inputs.values()):
             call = _Call(CpuDevice(), dict.fromkeys(self._latest), _REHEARSED_ROUNDS)
-            ones = {name: np.ones(fact.shape, fact.dtype) for name, fact in inputs.items() if fact}
             with contextlib.suppress(PasslabError):
+                ones = {name: _ones(name, fact) for name, fact in inputs.items() if fact}
                 self.fill(call, ones, on_device=False)
             self._latest = list(call.used)
             for each in self._latest:

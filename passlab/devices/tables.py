@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from passlab.core.errors import PasslabError
+from passlab.core.files import make_folder, write_text
 from passlab.core.frames import DataFrame, frame
 from passlab.devices.control_flow import eager_implementation
 from passlab.graph.model import Model
@@ -83,11 +83,7 @@ def dump(folder: Path, source: Model, plans: Sequence[Plan], graph: ir.Model) ->
         "steps": steps_table(plans).to_dict("records"),
         "optimized_out": [n.name for n in all_nodes(source.ir.graph) if n.name not in left],
     }
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "graph.txt").write_text(str(graph.graph), encoding="utf-8")
-        for name, items in contents.items():
-            text = json.dumps({"version": DUMP_VERSION, name: items}, indent=1)
-            (folder / f"{name}.json").write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise PasslabError(f"Cannot write to {folder}: {error.strerror}.") from error
+    write_text(make_folder(folder) / "graph.txt", str(graph.graph))
+    for name, items in contents.items():
+        text = json.dumps({"version": DUMP_VERSION, name: items}, indent=1)
+        write_text(folder / f"{name}.json", text)

@@ -17,7 +17,7 @@ from passlab.experiments import timing
 from passlab.experiments.contestants import Contestant, Settings, enter, loaded, model_of
 from passlab.experiments.judging import agreement
 from passlab.experiments.results import Bars, Result, number, speedup_text
-from passlab.graph.interface import Shapes
+from passlab.graph.interface import Shapes, fitting_sizes
 from passlab.graph.model import Model
 from passlab.passes.pipelines import SetInterface
 
@@ -26,7 +26,6 @@ _BUILD_COLUMNS = ["launches", "arena_bytes", "weight_bytes", "build_seconds"]
 _BUILD_COLUMNS += ["device", "precision", "optimize"]
 COLUMNS = [*SPEED_COLUMNS, "error", "agrees", "nodes", *_BUILD_COLUMNS]
 _SIZES = (1, 64, 224)  # For dynamic batches, lengths and image sides.
-_MAX_INPUT_BYTES = 1 << 30
 
 
 class Comparison(Result):
@@ -110,10 +109,7 @@ def inputs_for(
     pinned = {name: fact.shape for name, fact in others if name in dynamic and fact.is_static}
     if pinned or shapes:
         first = SetInterface({**pinned, **(shapes or {})}, None).run(first).model
-    for name, fact in first.inputs.items():
-        if fact.is_static and fact.nbytes > _MAX_INPUT_BYTES:
-            raise InputError(f"Input {name!r} would be {fact}. Made-up inputs stop at 1 GiB each.")
-    return example_inputs(first, _SIZES, seed)
+    return example_inputs(first, fitting_sizes(first.ir, _SIZES), seed)
 
 
 def compare(

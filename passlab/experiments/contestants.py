@@ -79,10 +79,10 @@ def enter(variant: Any, inputs: Arrays, names: Sequence[str], settings: Settings
         contestant.build_seconds = time.perf_counter() - start
         return contestant
     if isinstance(variant, Program):
-        outputs, memory = _named(variant(inputs), names), variant.memory
+        stopwatch, memory = variant.stopwatch(inputs), variant.memory
         return Contestant(
-            outputs,
-            variant.stopwatch(inputs),
+            _named(variant(inputs), names),
+            stopwatch,
             variant.device_name,
             variant.precision,
             variant.optimize,

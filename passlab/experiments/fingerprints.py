@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from passlab.core.collector import collector_paused
 from passlab.graph.model import ModelLike, load
 from passlab.graph.weights import Weight
 
@@ -17,6 +18,7 @@ from passlab.graph.weights import Weight
 _WEIGHTS: weakref.WeakKeyDictionary[Weight, Any] = weakref.WeakKeyDictionary()
 
 
+@collector_paused()
 def graph_hash(model: ModelLike) -> str:
     """SHA-256, blind to metadata and to the names of nodes and of inner tensors."""
     source, digest = load(model), hashlib.sha256()

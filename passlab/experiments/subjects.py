@@ -7,21 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from passlab import datasets
 from passlab.core.errors import PasslabError
-from passlab.graph.model import Model, ModelLike, load
+from passlab.datasets.sources import DATASET
+from passlab.graph.model import ModelLike, load
 from passlab.passes import pipelines
 from passlab.rewrite.manager import Manager
 from passlab.rewrite.passes import as_pass
-
-DATASET = "dataset:"
-
-
-def open_model(source: ModelLike) -> Model:
-    """Takes what `load` takes, and "dataset:NAME"."""
-    if isinstance(source, str) and source.startswith(DATASET):
-        return datasets.load(source.removeprefix(DATASET))
-    return load(source)
 
 
 def named_models(models: Any) -> dict[str, ModelLike]:

@@ -22,6 +22,7 @@ import filelock
 from passlab.core.errors import PasslabError
 from passlab.core.files import PathLike, cache_folder
 from passlab.core.frames import DataFrame, frame
+from passlab.datasets.sources import is_named, resolved
 from passlab.devices.compiling import open_device
 from passlab.experiments import comparison, journal
 from passlab.experiments.contestants import Settings
@@ -29,7 +30,7 @@ from passlab.experiments.descriptions import describe
 from passlab.experiments.fingerprints import graph_hash
 from passlab.experiments.journal import Row
 from passlab.experiments.results import Bars, Result, number, progress, speedup_bars, speedup_text
-from passlab.experiments.subjects import DATASET, named_models, named_pipelines, open_model
+from passlab.experiments.subjects import named_models, named_pipelines
 from passlab.graph.interface import Shapes
 from passlab.graph.model import Model, ModelLike, load
 from passlab.passes import catalog
@@ -72,7 +73,7 @@ class _Cell:
     def __call__(self) -> Row:
         # The lock covers the building too, which would take cores from a job that is being timed.
         with _device_lock(self.settings.device):
-            source = open_model(self.model)
+            source = load(resolved(self.model))
             result = self.pipeline.run(source).model
             pair = {"source": source, "result": result}
             options = {"shapes": self.shapes, "seconds": self.seconds, **vars(self.settings)}
@@ -114,7 +115,7 @@ def _digest(data: Any) -> str:
 
 def _identity(source: ModelLike) -> str:
     """Changes when the model does. A file that cannot be read fails in its own cells."""
-    if isinstance(source, str) and source.startswith(DATASET):
+    if is_named(source):
         return source
     try:
         return graph_hash(source)
@@ -124,7 +125,7 @@ def _identity(source: ModelLike) -> str:
 
 def _portable(source: ModelLike) -> ModelLike:
     if isinstance(source, str | os.PathLike):
-        return source if str(source).startswith(DATASET) else Path(source).expanduser().absolute()
+        return source if is_named(source) else Path(source).expanduser().absolute()
     return load(source)
 
 

@@ -15,10 +15,11 @@ from passlab.ops.facts import Array
 # Runs something n times, and returns the milliseconds for each run.
 Stopwatch = Callable[[int], float]
 
-_WARM_UP_RUNS = 3
+# Each variant has run before it gets here, and caches matter little to a long run.
+_WARM_UP_RUNS, _WARM_MS = 3, 50.0
 _SAMPLE_MS = 1.0  # Shorter runs are repeated within one sample, to outweigh the timer.
 # Fewer than 6 rounds give no 95% interval for a median. Fewer than 30 can be tight by luck.
-_MIN_ROUNDS, _FIRST_LOOK, _MAX_ROUNDS = 7, 30, 500
+_MIN_ROUNDS, _FIRST_LOOK, _MAX_ROUNDS = 6, 30, 500
 _MIN_HEATS, _MAX_HEATS = 4, 10
 _RESAMPLES = 1000
 # A short sample that is this much slower than the best was likely interrupted, and is taken again.
@@ -59,7 +60,7 @@ def measure(
     Two builds of one graph can differ by 10%, through where their memory and threads happen to
     lie. So while time remains, the whole field is built anew and runs another heat.
     """
-    warm = np.array([min(watch(1) for _ in range(_WARM_UP_RUNS)) for watch in field]).clip(1e-6)
+    warm = np.array(list(map(_warm_ms, field))).clip(1e-6)
     rng = np.random.default_rng(0)
     least_seconds = _MIN_ROUNDS * (warm @ _runs_per_sample(warm)) / 1e3
     deadline, heats = time.perf_counter() + seconds, []
@@ -74,6 +75,13 @@ def measure(
         start = time.perf_counter()
         built = {i: rebuild(i) for i in rng.permutation(len(field)).tolist()}
         field, build_seconds = [built[i] for i in sorted(built)], time.perf_counter() - start
+
+
+def _warm_ms(watch: Stopwatch) -> float:
+    times = [watch(1)]
+    while len(times) < _WARM_UP_RUNS and times[-1] < _WARM_MS:
+        times.append(watch(1))
+    return min(times)
 
 
 def _heat(

@@ -73,6 +73,7 @@ class Editor:
         self.added: list[ir.Node] = []
         self.removed: list[tuple[ir.Node, NodeRecord]] = []
         self.rewired: list[ir.Node] = []
+        self.stored_bytes = 0  # Of all initializers added so far.
         self.given_inputs: Mapping[Any, Fact] = inputs or {}
         if model.ir_version < 4:  # Initializers had to be listed as inputs, but were not.
             model.ir_version = 4
@@ -138,15 +139,17 @@ class Editor:
         key = (array.dtype, array.shape, array.tobytes()) if shared else None
         value = self._interned.get(key)
         if value is None or not value.is_initializer() or value.is_graph_output():
-            value = self._new_initializer(tensor_of(array), self._value_names.claim(name))
+            value = self._new_initializer(array, self._value_names.claim(name))
             if shared:
                 self._interned[key] = value
         return value
 
-    def _new_initializer(self, tensor: ir.TensorProtocol, name: str) -> ir.Value:
+    def _new_initializer(self, array: Array, name: str) -> ir.Value:
+        tensor = tensor_of(array)
         kind = ir.TensorType(tensor.dtype)
-        value = ir.Value(name=name, type=kind, shape=tensor.shape, const_value=tensor)  # type: ignore[arg-type]
+        value = ir.Value(name=name, type=kind, shape=tensor.shape, const_value=tensor)
         self.ir.graph.initializers.add(value)
+        self.stored_bytes += array.nbytes
         return value
 
     def insert(self, node: ir.Node, before: ir.Node) -> None:
@@ -243,7 +246,7 @@ class Editor:
     def make_constant(self, value: ir.Value, array: Array) -> None:
         """Replaces a node's output by an initializer."""
         if value.is_graph_output() or array.size > SMALL or array.dtype.kind == "O":
-            new = self._new_initializer(tensor_of(array), self._value_names.claim("folded"))
+            new = self._new_initializer(array, self._value_names.claim("folded"))
         else:
             new = self.add_constant(array)
         self.replace_value(value, new)

@@ -10,11 +10,16 @@ import onnx_ir as ir
 from passlab.core import dims
 from passlab.core.errors import InputError, unknown_name
 from passlab.graph.editor import Editor
-from passlab.graph.shapes import declared
+from passlab.graph.shapes import Facts, declared
 from passlab.graph.structure import defined_values, use_count
 from passlab.ops import Fact
 
 Shapes = Mapping[str, Sequence[int]]
+
+MAX_MADE_UP_BYTES = 1 << 30
+# Sizes are for dynamic batches, lengths and image sides. Convolutions over sound need the last.
+SMALL_SIZES = (1, 16, 32)
+_LARGER_SIZES = ((1, 128, 224), (1, 16_000, 640))
 
 
 def bind_sizes(inputs: Mapping[str, Fact], shapes: Shapes) -> dict[dims.Dim, int]:
@@ -77,7 +82,7 @@ def keep_outputs(editor: Editor, names: Sequence[str] | str) -> None:
 
 
 def example_shapes(
-    inputs: Mapping[str, Fact], sizes: Sequence[int] = (1, 16, 32)
+    inputs: Mapping[str, Fact], sizes: Sequence[int] = SMALL_SIZES
 ) -> dict[str, tuple[int, ...]]:
     """A shape for each tensor input. `sizes` are for batches, for lengths and for image sides."""
     batch, length, side = sizes
@@ -97,3 +102,21 @@ def example_shapes(
         name: tuple(size_of(dim, axis, len(shape)) for axis, dim in enumerate(shape))
         for name, shape in sorted(tensors, key=lambda item: -len(item[1]))
     }
+
+
+def fitting_sizes(model: ir.Model, sizes: Sequence[int] = SMALL_SIZES) -> Sequence[int]:
+    """`sizes`, or larger ones if only those leave room for every window and stride."""
+    inputs = {str(v.name): declared(v) for v in model.graph.inputs if v.const_value is None}
+    if all(fact.is_static or fact.container for fact in inputs.values()):
+        return sizes
+    for tried in (sizes, *_LARGER_SIZES):
+        shapes = example_shapes(inputs, tried)
+        given = {name: Fact(inputs[name].dtype, shape) for name, shape in shapes.items()}
+        if not any(node.graph is model.graph for node in Facts(model, given).errors):
+            return tried
+    return sizes
+
+
+def check_can_make_up(name: str, fact: Fact) -> None:
+    if fact.nbytes > MAX_MADE_UP_BYTES:
+        raise InputError(f"Input {name!r} would be {fact}. Made-up inputs stop at 1 GiB each.")

@@ -24,7 +24,7 @@ from passlab.graph import payloads, wire
 from passlab.graph.adapting import adapted
 from passlab.graph.structure import all_nodes
 from passlab.graph.validation import TOO_DEEP, validate
-from passlab.graph.weights import Weight, convert_tensors
+from passlab.graph.weights import Strings, Weight, convert_tensors, tensor_of
 from passlab.ops.facts import Array
 
 TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
@@ -96,10 +96,8 @@ def read_ir(model: ir.Model) -> ir.Model:
     """A copy that shares nothing which the caller could still change."""
 
     def own(tensor: Any) -> Any:
-        if tensor.dtype == ir.DataType.STRING:
-            return tensor
         array = tensor.numpy()
-        return Weight(array if isinstance(tensor, Weight) else array.copy(), tensor)
+        return tensor_of(array if isinstance(tensor, Weight) else array.copy(), tensor)
 
     with explaining("the given onnx_ir.Model"):
         try:
@@ -226,7 +224,7 @@ def _inline(tensor: Any) -> Any:
     with contextlib.suppress(ValueError, AssertionError):
         if isinstance(tensor, ir.StringTensor):
             if len(proto) == tensor.size:
-                return tensor
+                return Strings(proto, tensor.shape.numpy(), tensor)
         # onnx-ir would fill a tensor that has no data with zeros, and solve for a size of -1.
         elif (smallest := min(proto.dims, default=1)) >= 0 and (
             proto.HasField("raw_data")

@@ -12,13 +12,13 @@ import onnx
 import onnx_ir
 
 from passlab.core import hooks
-from passlab.core.collector import collector_paused
+from passlab.core.collector import collector_paused, holds
 from passlab.core.errors import PasslabError
 from passlab.core.files import PathLike
 from passlab.core.frames import DataFrame, frame
 from passlab.graph import loading, provenance, saving
 from passlab.graph.shapes import Facts, declared
-from passlab.graph.structure import all_graphs, all_nodes
+from passlab.graph.structure import all_graphs, all_nodes, is_op
 from passlab.ops import Fact
 
 ModelLike = Any  # Whatever `load` takes.
@@ -51,11 +51,15 @@ class Model(hooks.Displayable):
 
     @property
     def weight_bytes(self) -> int:
-        graphs = all_graphs(self.ir.graph)
-        values = (value for graph in graphs for value in graph.initializers.values())
-        return sum(value.const_value.nbytes for value in values if value.const_value is not None)
+        """Those of initializers, and of the Constant nodes in which some exporters keep weights."""
+        values = (v for graph in all_graphs(self.ir.graph) for v in graph.initializers.values())
+        constants = (node for node in all_nodes(self.ir.graph) if is_op(node, "Constant"))
+        tensors = [value.const_value for value in values]
+        tensors += [node.attributes.get_tensor("value") for node in constants]
+        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
     @property
+    @collector_paused()
     def nodes(self) -> DataFrame:
         """A row for each node, those of subgraphs included."""
         facts = Facts(self.ir)
@@ -107,19 +111,25 @@ def load(source: ModelLike) -> Model:
         return source
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
-        return Model(loading.read_file(path)[0], path.stem)
+        return _owning(loading.read_file(path)[0], path.stem)
     if isinstance(source, bytes | bytearray | memoryview):
-        return Model(loading.read_bytes(bytes(source)))
+        return _owning(loading.read_bytes(bytes(source)))
     if isinstance(source, onnx.ModelProto):
-        return Model(loading.read_proto(source))
+        return _owning(loading.read_proto(source))
     if isinstance(source, onnx_ir.Model):
-        return Model(loading.read_ir(source))
+        return _owning(loading.read_ir(source))
     if isinstance(inner := getattr(source, "model", None), Model | onnx_ir.Model):
         return load(inner)
     raise PasslabError(
         f"Cannot load a {type(source).__name__}. "
         "Give a path, bytes, an onnx.ModelProto, an onnx_ir.Model or a Run."
     )
+
+
+def _owning(ir: onnx_ir.Model, name: str | None = None) -> Model:
+    model = Model(ir, name)
+    holds(model, lambda: Model(ir).weight_bytes)
+    return model
 
 
 class _Deferred(Model):
@@ -139,7 +149,8 @@ def load_for_editing(source: ModelLike) -> tuple[Model, onnx_ir.Model]:
         return (model := load(source)), model.ir.clone()
     path = Path(source).expanduser()
     copy, rebuild = loading.read_file(path)
-    return _Deferred(rebuild, path.stem), copy
+    holds(model := _Deferred(rebuild, path.stem), lambda: Model(copy).weight_bytes)
+    return model, copy
 
 
 def save(model: ModelLike, path: PathLike, *, external_data: bool | None = None) -> None:

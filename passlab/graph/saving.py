@@ -12,14 +12,17 @@ import onnx
 import onnx.printer
 import onnx_ir as ir
 
+from passlab.core.copying import contiguous
 from passlab.core.errors import ModelError, PasslabError
 from passlab.core.files import replacing
 from passlab.graph import adapting, payloads, weights, wire
 from passlab.graph.loading import TEXT_SUFFIXES, root_cause
-from passlab.graph.weights import Weight, flattened
+from passlab.graph.weights import Weight
 
 # protobuf cannot parse more.
 MAX_FILE_BYTES = 2**31 - 1
+# Such as the sizes of a Split, which ONNX's shape inference cannot read from external data.
+_LONGEST_SETTING = 1 << 16
 
 
 class _Payload:
@@ -92,6 +95,8 @@ class _Skeleton:
         def move_out(tensor: onnx.TensorProto, offset: int, size: int) -> wire.Chunks:
             nonlocal end
             payload, padding = self._payload(offset, size), bytes(-end % payloads.ALIGNMENT)
+            if tensor.data_type == onnx.TensorProto.INT64 and len(payload) <= _LONGEST_SETTING:
+                return wire.with_payload(tensor, payload)
             data.extend((padding, payload))
             end += len(padding) + len(payload)
             return [wire.pointing_at(tensor, location, end - len(payload), len(payload))]
@@ -104,7 +109,7 @@ def _contents(chunk: bytes | _Payload) -> Any:
         return chunk
     if chunk.weight.dtype.bitwidth < 8:
         return chunk.weight.tobytes()
-    return flattened(chunk.weight.raw).view("u1")
+    return contiguous(chunk.weight.raw).reshape(-1).view("u1")
 
 
 def _write(path: Path, chunks: wire.Chunks) -> None:

@@ -106,7 +106,9 @@ def is_op(node: ir.Node | None, *op_types: str) -> bool:
 
 def describe(node: ir.Node) -> str:
     domain = f"{node.domain}." if node.domain else ""
-    return f"{domain}{node.op_type} node {node.name!r}"
+    result = next((value.name for value in node.outputs if value.name), None)
+    label = repr(node.name) if node.name or not result else f"that gives {result!r}"
+    return f"{domain}{node.op_type} node {label}"
 
 
 def _first_early_read(graph: ir.Graph, ready: set[ir.Value]) -> tuple[str, ir.Value] | None:

@@ -46,7 +46,7 @@ def _check_graph(graph: ir.Graph, opsets: Mapping[str, int], depth: int) -> None
             break
         found = standard_signature(domain, op_type, opsets.get(domain, 0))
         if found is not None and (lack := found.lack(node)):
-            raise ModelError(f"{describe(node)} {lack} in opset {opsets[domain]}")
+            raise ModelError(f"in opset {opsets[domain]}, the {describe(node)} {lack}")
         if not node.outputs:  # An omitted output is not saved, and spares each pass a special case.
             node.resize_outputs(1)
             node.outputs[0].name = ""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,6 @@ from passlab.graph.structure import all_graphs
 from passlab.ops import dtypes
 from passlab.ops.facts import Array
 
-_STRIP = 16
 _TENSOR_KINDS = (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS)
 
 # While a model is being saved, this returns the bytes that stand in for a weight.
@@ -29,30 +28,39 @@ class Weight(ir.Tensor[Any]):
         array = np.asarray(array).view()
         array.flags.writeable = False
         super().__init__(array, dtypes.to_onnx(array.dtype))
-        if like is not None:
-            self.name, self.doc_string = like.name, like.doc_string
-            self.metadata_props.update(like.metadata_props)
+        _label(self, like)
 
     def tobytes(self) -> bytes:
         substitute = stand_in.get()
         return (substitute and substitute(self)) or super().tobytes()
 
 
-def flattened(array: Array) -> Array:
-    """The elements in order. A transposed matrix is copied in strips that stay in the cache."""
-    if array.ndim != 2 or array.flags.c_contiguous:
-        return array.ravel()
-    copy = np.empty(array.shape, array.dtype)
-    for start in range(0, array.shape[1], _STRIP):
-        copy[:, start : start + _STRIP] = array[:, start : start + _STRIP]
-    return copy.ravel()
+class Strings(ir.StringTensor):
+    """Gives `str` objects, as runtimes do. onnx-ir gives bytes, which no input ever equals."""
+
+    def __init__(
+        self, items: Iterable[str | bytes], shape: Iterable[int], like: Any = None
+    ) -> None:
+        encoded = [x.encode(errors="surrogateescape") if isinstance(x, str) else x for x in items]
+        super().__init__(encoded, shape=ir.Shape(shape))
+        _label(self, like)
+
+    def numpy(self) -> Array:
+        decoded = [item.decode(errors="surrogateescape") for item in self.string_data()]
+        return np.array(decoded, object).reshape(self.shape.numpy())
 
 
-def tensor_of(array: Array) -> Any:
-    if array.dtype.kind not in "OSU":
-        return Weight(array)
-    strings = [item.encode() if isinstance(item, str) else item for item in array.ravel().tolist()]
-    return ir.StringTensor(strings, shape=ir.Shape(array.shape))
+def _label(tensor: Any, like: Any) -> None:
+    if like is not None:
+        tensor.name, tensor.doc_string = like.name, like.doc_string
+        tensor.metadata_props.update(like.metadata_props)
+
+
+def tensor_of(array: Array, like: Any = None) -> Any:
+    """`like` is a tensor whose name and metadata the new one takes."""
+    if array.dtype.kind in "OSU":
+        return Strings(array.ravel().tolist(), array.shape, like)
+    return Weight(array, like)
 
 
 def _graphs(model: ir.Model) -> Iterator[ir.Graph]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from passlab.core.copying import contiguous
 from passlab.ops.dtypes import DType
 from passlab.ops.facts import Array
 from passlab.ops.namespace import NUMPY
@@ -47,7 +48,7 @@ class Buffer:
     def contents(self) -> Array:
         """A weight's bytes. They are copied only if their type or order must change."""
         assert self.dtype is not None
-        return np.ascontiguousarray(NUMPY.narrow(self.source, self.dtype))
+        return np.atleast_1d(contiguous(NUMPY.narrow(self.source, self.dtype)))
 
 
 def plain_order(rank: int) -> Order:

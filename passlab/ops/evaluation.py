@@ -21,6 +21,11 @@ RANDOM = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
     | {"Bernoulli", "Multinomial"}
 )
+# In any domain: these include ONNX Runtime's own.
+QUANTIZERS = frozenset(
+    {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
+    | {"FakeQuantize", "Quant"}
+)
 _LARGEST_WINDOW = 1 << 16
 
 
@@ -109,6 +114,8 @@ def _ask_reference(
 ) -> list[Array]:
     from onnx.reference import ReferenceEvaluator
 
+    if not node.domain and {"broadcast", "axis"} <= node.attributes.keys():
+        raise DeviceError(f"Cannot run {node.op_type} with an axis to broadcast along.")
     feeds = {str(value.name): x for value, x in values.items()}
     names = [value.name for value in node.outputs if value.name]
     graph = onnx.helper.make_graph(

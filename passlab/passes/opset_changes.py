@@ -56,6 +56,14 @@ def _broadcast_from_the_end(old: EditableSite) -> Any:
     return getattr(op, old.node.op_type)(a, aligned)
 
 
+@_at(RAISING, 7, "PRelu")
+def _slope_for_each_channel(old: EditableSite) -> Any:
+    x, slope = old.input(0), old.input(1)
+    if slope.rank != 1 or x.rank < 3 or slope.shape == (1,):
+        return None
+    return op.PRelu(x, op.Unsqueeze(slope, axes=list(range(1, x.rank - 1))))
+
+
 @_at(RAISING, 7, "BatchNormalization Dropout")
 def _drop_is_test(old: EditableSite) -> None:
     old.drop("is_test")

@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from passlab.core.errors import InputError
+from passlab.graph.model import Model
 from passlab.graph.structure import describe, use_count
 from passlab.ops import dtypes
 from passlab.ops.base import signature
@@ -21,7 +22,7 @@ from passlab.passes.opset_changes import LOWERING, NEW_VALUES, RAISING
 from passlab.passes.settings import EditableSite, attributes
 from passlab.rewrite import vetting
 from passlab.rewrite.matching import Matcher
-from passlab.rewrite.passes import Pass
+from passlab.rewrite.passes import UNOBSERVED, Pass
 from passlab.rewrite.rewriter import Rewriter
 from passlab.rewrite.terms import Declined, require
 
@@ -57,7 +58,7 @@ class ConvertOpset(Pass):
         source, model = graph.opset, graph.ir
         if source == self.opset:
             return
-        if 0 < source < OLDEST_SOURCE or source > LATEST_OPSET:
+        if 0 < source < OLDEST_SOURCE:
             raise InputError(
                 f"The model has opset {source}. "
                 f"Only opsets {OLDEST_SOURCE} to {LATEST_OPSET} can be converted."
@@ -70,6 +71,13 @@ class ConvertOpset(Pass):
             _Conversion(edits).convert_all(self.opset)
             needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", self.opset)])
             model.ir_version = max(needed, model.ir_version if self.opset > source else 4)
+
+
+def runnable(model: Model) -> Model:
+    """Opset 6 lines operands up in ways that no runtime knows any more, so it is raised."""
+    if model.opset != OLDEST_SOURCE:
+        return model
+    return ConvertOpset(OLDEST_TARGET).run(model, **UNOBSERVED).model
 
 
 @functools.cache

@@ -15,18 +15,13 @@ from typing import Any
 import onnx_ir as ir
 
 from passlab.ops import dtypes
-from passlab.ops.evaluation import subgraphs
+from passlab.ops.evaluation import QUANTIZERS, subgraphs
 from passlab.rewrite.rewriter import Rewriter
 from passlab.rewrite.terms import require
 
 # Runtimes have their fused operators for these types, and compute them in 32 bits.
 FUSABLE = dtypes.HALVES | {dtypes.FLOAT32}
 
-# In any domain: these include ONNX Runtime's own.
-_QUANTIZERS = frozenset(
-    {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
-    | {"FakeQuantize", "Quant"}
-)
 _searched: weakref.WeakKeyDictionary[Rewriter, tuple[int, bool]] = weakref.WeakKeyDictionary()
 
 
@@ -34,7 +29,7 @@ def _has_quantizers(graph: Rewriter) -> bool:
     """Looks once in each pass."""
     passes = len(graph.execution.spans)
     if graph not in _searched or _searched[graph][0] != passes:
-        _searched[graph] = passes, any(node.op_type in _QUANTIZERS for node in graph.nodes)
+        _searched[graph] = passes, any(node.op_type in QUANTIZERS for node in graph.nodes)
     return _searched[graph][1]
 
 
@@ -48,7 +43,7 @@ def feeds_quantizer(node: ir.Node, graph: Rewriter) -> bool:
             if value.is_graph_output() and value.graph is not graph.ir.graph:
                 return True
             for reader in value.consumers():
-                if reader.op_type in _QUANTIZERS or any(True for _ in subgraphs(reader)):
+                if reader.op_type in QUANTIZERS or any(True for _ in subgraphs(reader)):
                     return True
                 if reader not in seen and reader.op_type not in ("Shape", "Size"):
                     seen.add(reader)

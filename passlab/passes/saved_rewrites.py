@@ -17,7 +17,7 @@ import onnx_ir as ir
 from passlab import passes as library
 from passlab.core.collector import collector_paused
 from passlab.core.errors import PasslabError
-from passlab.core.files import PathLike, replacing
+from passlab.core.files import PathLike, write_text
 from passlab.passes.saved_facts import describe_facts
 from passlab.rewrite.execution import Execution
 from passlab.rewrite.manager import Manager
@@ -113,7 +113,7 @@ def write(run: Run, path: PathLike) -> None:
     execution = Execution([recorder], validate=False)
     assert isinstance(run.manager, Manager)
     with collector_paused():
-        run.manager.execute(run.source.ir.clone(), execution)
+        run.manager.execute(run.source.ir.clone(), run.source.name, execution)
         facts = describe_facts(Rewriter(run.source.ir.clone(), Execution()).ir)
     if execution.rewrites != run.log:
         raise PasslabError("The passes did something else when they ran again to be recorded.")
@@ -122,8 +122,7 @@ def write(run: Run, path: PathLike) -> None:
     text = json.dumps(
         {"format": FORMAT, "version": VERSION, **contents}, separators=(",", ":"), default=_plain
     )
-    with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+    write_text(path, text)
 
 
 def _found(entry: dict[str, Any], given: Mapping[str, Pass]) -> Pass:

@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from passlab.core import dims
+from passlab.core.collector import collector_paused
 from passlab.core.frames import DataFrame, frame
 from passlab.graph import provenance
 from passlab.graph.interface import Shapes
@@ -28,6 +29,7 @@ def estimated_ms(plan: Plan) -> float:
     return (sum(steps) + len(plan.eager) * PEAKS["cpu"].launch_us) / 1e3
 
 
+@collector_paused()
 def cost(model: ModelLike, *, shapes: Shapes | None = None) -> DataFrame:
     """A row for each node, with its `flops`, the `bytes` it reads and writes, and `parameters`.
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from passlab import datasets
 from passlab.core.errors import PasslabError
+from passlab.datasets.sources import DATASET, is_named
 from passlab.experiments.fingerprints import graph_hash
-from passlab.experiments.subjects import DATASET
 from passlab.graph.model import ModelLike
 from passlab.reports.environment import anonymous
 
@@ -58,7 +58,7 @@ def read(path: Path) -> Manifest:
 
 def source_of(given: ModelLike, name: str, digest: str, folder: Path) -> str | None:
     """Where a rerun finds a model: in the catalog, or relative to the report. None if nowhere."""
-    if isinstance(given, str) and given.startswith(DATASET):
+    if is_named(given):
         return given
     if isinstance(given, str | os.PathLike):
         file = Path(given).expanduser().absolute()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from passlab.core.errors import PasslabError
-from passlab.core.files import PathLike, replacing
+from passlab.core.files import PathLike, make_folder, replacing, write_text
 from passlab.core.frames import DataFrame, frame
+from passlab.datasets.sources import resolved
 from passlab.devices.compiling import compile
 from passlab.devices.device import Arrays
 from passlab.experiments import comparison
@@ -20,9 +22,9 @@ from passlab.experiments.contestants import Settings
 from passlab.experiments.descriptions import describe
 from passlab.experiments.fingerprints import graph_hash
 from passlab.experiments.results import Bars, Result, number, progress, speedup_bars, speedup_text
-from passlab.experiments.subjects import named_models, named_pipelines, open_model
+from passlab.experiments.subjects import named_models, named_pipelines
 from passlab.graph.interface import Shapes
-from passlab.graph.model import Model
+from passlab.graph.model import Model, load
 from passlab.reports import manifests
 from passlab.reports.environment import anonymous, environment
 from passlab.reports.page import Section, page, section
@@ -74,7 +76,7 @@ class Study:
         self._copies: dict[str, Model] = {}
 
     def measure(self, name: str, given: Any, shapes: Shapes | None, folder: Path) -> None:
-        source = open_model(given)
+        source = load(resolved(given))
         runs = {label: manager.run(source) for label, manager in self.pipelines.items()}
         variants: dict[str, Any] = {_SOURCE: source, **{k: run.model for k, run in runs.items()}}
         hashes = {label: graph_hash(model) for label, model in variants.items()}
@@ -117,18 +119,14 @@ class Study:
             "report.html": anonymous(page(manifest, self._sections)),
             manifests.FILE: manifests.to_text(manifest),
         }
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise PasslabError(f"Cannot create {folder}: {error.strerror}.") from error
+        make_folder(folder)
         for name, model in self._copies.items():
             model.save(folder / name)
         if self.inputs:
             with replacing(folder / _INPUTS) as scratch, scratch.open("wb") as file:
                 np.savez(file, *self.inputs.values(), names=list(self.inputs))
         for name, text in texts.items():
-            with replacing(folder / name) as scratch:
-                scratch.write_bytes(text.encode(errors="replace"))
+            write_text(folder / name, text)
         return Report(frame(self.rows, COLUMNS), folder)
 
 
@@ -148,6 +146,9 @@ def checked_folder(output: PathLike) -> Path:
     folder = Path(output).expanduser()
     if folder.exists() and not folder.is_dir():
         raise PasslabError(f"A report goes into a folder, and {folder} is a file.")
+    nearest = next(filter(Path.exists, (folder, *folder.absolute().parents)))
+    if not os.access(nearest, os.W_OK | os.X_OK):  # Better to learn that before measuring.
+        raise PasslabError(f"Cannot write the report: {nearest} is not a writable folder.")
     return folder
 
 

@@ -14,13 +14,14 @@ import numpy as np
 from passlab.core.errors import PasslabError
 from passlab.core.files import PathLike
 from passlab.core.frames import DataFrame, frame
+from passlab.datasets.sources import is_named
 from passlab.devices.compiling import check_choice
 from passlab.devices.device import Arrays
 from passlab.experiments import comparison
 from passlab.experiments.contestants import Settings
 from passlab.experiments.descriptions import rebuild
 from passlab.experiments.results import Bars, Result, number, progress, speedup_bars, speedup_text
-from passlab.experiments.subjects import DATASET, as_manager, named_models
+from passlab.experiments.subjects import as_manager, named_models
 from passlab.reports import manifests
 from passlab.reports.environment import anonymous, environment
 from passlab.reports.reporting import Study, checked_folder
@@ -78,7 +79,10 @@ def rerun(
     """
     path = Path(manifest).expanduser()
     path = path / manifests.FILE if path.is_dir() else path
-    recorded, folder = manifests.read(path), checked_folder(output or path.parent)
+    recorded, folder = (
+        manifests.read(path),
+        path.parent if output is None else checked_folder(output),
+    )
     given = {} if models is None else named_models(models)
     for kind, names in (("model", given), ("pipeline", pipelines or {})):
         for name in names:
@@ -132,7 +136,7 @@ def _inputs(path: Path) -> Arrays:
 
 def _located(name: str, entry: dict[str, Any], folder: Path) -> Path | str:
     source = entry["source"]
-    if source.startswith(DATASET):
+    if is_named(source):
         return source
     for place in (folder / source, folder / Path(source).name, Path(Path(source).name)):
         if place.is_file():

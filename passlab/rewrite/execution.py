@@ -8,7 +8,14 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from passlab.core import dims
-from passlab.core.errors import DeviceError, InputError, ModelError, PassError, VerificationError
+from passlab.core.errors import (
+    DeviceError,
+    InputError,
+    ModelError,
+    OutputError,
+    PassError,
+    VerificationError,
+)
 from passlab.graph.editor import NodeRecord
 from passlab.graph.shapes import declared
 from passlab.graph.structure import describe
@@ -102,7 +109,7 @@ class Execution:
         graph.focus = None
         try:
             yield
-        except (PassError, InputError, DeviceError):
+        except (PassError, InputError, OutputError, DeviceError):
             raise
         except Exception as error:
             name = self.span.name

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from passlab.core.collector import collector_paused
 from passlab.core.frames import DataFrame, frame
 from passlab.graph.model import ModelLike, load
 from passlab.rewrite.comparing import shown
@@ -42,6 +43,7 @@ def _described(item: object) -> object:
     return item.name if isinstance(item, Tensor) else shown(item)
 
 
+@collector_paused()
 def matches(rule: Rule, model: ModelLike) -> DataFrame:
     rows = (
         (
@@ -57,6 +59,7 @@ def matches(rule: Rule, model: ModelLike) -> DataFrame:
     return frame(rows, ["node", "op_type", "nodes", "captures", "becomes"])
 
 
+@collector_paused()
 def nearest_misses(rule: Rule, model: ModelLike) -> list[tuple[Miss, ir.Node]]:
     found = [
         (matcher.miss, node)

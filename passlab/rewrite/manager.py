@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from passlab.core import hooks
-from passlab.core.collector import collector_paused
+from passlab.core.collector import collector_paused, holds
 from passlab.core.errors import PasslabError, VerificationError
 from passlab.graph.model import Model, ModelLike, load_for_editing
 from passlab.graph.structure import sort_and_check
@@ -134,14 +134,15 @@ class Manager(Pass, hooks.Displayable):
 
         def rerun(limit: int) -> tuple[Model, Execution]:
             again = Execution(validate=False, limit=limit)
-            return Model(frozen.execute(source.ir.clone(), again), source.name), again
+            with collector_paused():
+                return frozen.execute(source.ir.clone(), source.name, again), again
 
         watching = [*observers, *standard_observers(profile, dump_svg, dump_onnx)]
         execution = Execution(watching, validate)
         try:
             with collector_paused():
                 source, editable = load_for_editing(model)
-                result = Model(frozen.execute(editable, execution), source.name)
+                result = frozen.execute(editable, source.name, execution)
         except VerificationError as error:
             if verify:
                 log = execution.rewrites
@@ -154,14 +155,16 @@ class Manager(Pass, hooks.Displayable):
             run.verdict = hooks.call("blame", run, inputs, tolerance)
         return run
 
-    def execute(self, model: ir.Model, execution: Execution) -> ir.Model:
+    def execute(self, model: ir.Model, name: str, execution: Execution) -> Model:
         """Runs the passes on the given graph itself."""
         graph = Rewriter(model, execution)
         try:
             execution.run(self, graph)
         except LimitReached:
             sort_and_check(graph.ir.graph)  # The pass that was cut short may have left this to us.
-        return graph.ir
+        result, stored = Model(graph.ir, name), graph.stored_bytes
+        holds(result, lambda: stored)
+        return result
 
     def __repr__(self) -> str:
         lines = (

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from passlab.core import hooks
-from passlab.core.errors import PasslabError
-from passlab.core.files import replacing
+from passlab.core.errors import OutputError
+from passlab.core.files import write_text
 from passlab.graph.model import Model
 from passlab.rewrite.driver import RuleSet
 from passlab.rewrite.records import Rewrite, Span
@@ -75,9 +75,7 @@ class Profiler(Observer):
             with self.path.open("a", encoding="utf-8") as file:
                 file.write("".join(f"{line}\n" for line in lines))
         except OSError as error:
-            raise PasslabError(
-                f"Cannot write the profile {self.path}: {error.strerror}."
-            ) from error
+            raise OutputError(f"Cannot write the profile {self.path}: {error.strerror}.") from error
 
 
 class Progress(Observer):
@@ -134,7 +132,7 @@ class Dumper(Observer):
                 self._folder = folder
             except OSError as error:
                 if not folder.exists():
-                    raise PasslabError(f"Cannot create {folder}: {error.strerror}.") from error
+                    raise OutputError(f"Cannot create {folder}: {error.strerror}.") from error
         return self._folder
 
 
@@ -143,8 +141,7 @@ def _file_name(text: str) -> str:
 
 
 def _write_svg(model: Model, path: Path) -> None:
-    with replacing(path) as scratch:
-        scratch.write_text(hooks.call("svg", model), encoding="utf-8")
+    write_text(path, hooks.call("svg", model))
 
 
 def _setting(given: Switch, variable: str) -> bool | str:

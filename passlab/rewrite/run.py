@@ -11,7 +11,7 @@ import onnx
 
 from passlab.core import hooks
 from passlab.core.errors import PasslabError, unknown_name
-from passlab.core.files import PathLike, replacing
+from passlab.core.files import PathLike, write_text
 from passlab.core.frames import DataFrame, frame
 from passlab.graph.model import Model
 from passlab.rewrite.execution import Execution
@@ -125,8 +125,7 @@ class Run(hooks.Displayable):
             | {"ts": span.start * 1e6, "dur": span.seconds * 1e6}
             for span in self.spans
         ]
-        with replacing(path) as scratch:
-            scratch.write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
+        write_text(path, json.dumps({"traceEvents": events}))
 
     def plot(self, kind: str = "nodes") -> Any:
         """A matplotlib figure: "nodes" by pass, a "flame" chart of time, or "operators"."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from markupsafe import Markup
 
+from passlab.core.collector import collector_paused
 from passlab.core.errors import PasslabError, VerificationError
 from passlab.core.hooks import Displayable
 from passlab.devices.program import Program
@@ -48,11 +49,13 @@ def view(subject: Any, model: ModelLike = None, *, inputs: Any = None) -> View:
     return View(subject, lambda: page_for(subject, model, inputs))
 
 
+@collector_paused()
 def diff(before: ModelLike, after: ModelLike) -> Diff:
     """How two models differ, grouped like the rewrites of a run."""
     return Diff(load(before), load(after))
 
 
+@collector_paused()
 def page_for(subject: Any, model: Model | None = None, inputs: Any = None) -> Page:
     if isinstance(subject, Model):
         return ModelPage(subject)

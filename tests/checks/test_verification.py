@@ -149,6 +149,20 @@ def test_rounding_before_a_quantizer_is_no_fault_but_a_wrong_factor_is():
     assert not verify(a, model("s = Mul(x, c)", c=1 / 81), inputs)
 
 
+def test_a_model_that_turns_rounding_into_noise_is_compared_tensor_by_tensor():
+    def model(scaling, c, last="Relu"):
+        body = f"s = {scaling}(x, c) phase = Abs(s) wave = Sin(phase) y = {last}(wave)"
+        return graph(body, "float[n] x", c=c)
+
+    a, inputs = model("Div", 3e-7), {"x": normal(200)}
+    verdict = verify(a, model("Mul", 1 / 3e-7), inputs)
+    assert verdict and verdict.error > 0.05 and "each tensor" in repr(verdict)
+    assert not verify(a, model("Mul", 1 / 3e-7, "Abs"), inputs)
+    variants = {"a": a, "b": model("Mul", 1 / 3e-7), "wrong": model("Mul", 1 / 3e-7, "Abs")}
+    table = passlab.compare(variants, inputs=inputs, device="cpu", seconds=0).frame
+    assert list(table.agrees) == [True, True, False]
+
+
 def test_the_users_inputs_are_used_and_checked():
     a, b = graph("y = Relu(x)"), graph("y = Abs(x)")
     assert verify(a, b, {"x": [[1, 2]]}) and not verify(a, b, [{"x": [[1]]}, {"x": [[-1]]}])

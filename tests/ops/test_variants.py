@@ -39,6 +39,13 @@ def old_resizes():
         yield single("Resize", inputs, 10, constants=(1,), mode=mode)
 
 
+def short_time_transforms():
+    step, length = np.int64(3), np.int64(7)
+    for signal, onesided in ((normal(2, 20), 1), (normal(2, 20, 1), 0), (normal(2, 20, 2), 0)):
+        for rest in ([normal(7)], [None, length], [normal(7), length]):
+            yield single("STFT", [signal, step, *rest], constants=(1, 3), onesided=onesided)
+
+
 def transposed_convolutions():
     x, w, bias = normal(2, 4, 5, 3), normal(4, 3, 3, 4), normal(6)
     for options in (

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
+from passlab.core.copying import copy_into
 from passlab.devices.device import Arrays, Device, Executable, Stored, naming
 from passlab.kernels.memory import Role, View, array_in
 from passlab.kernels.steps import Step
@@ -30,7 +31,7 @@ def _run(step: Step, inputs: dict[ir.Value, Array], outputs: dict[ir.Value, Arra
     for value, result in step.compute(NUMPY, inputs).items():
         if result.shape != outputs[value].shape and step.operations:
             raise wrong_shape(step.describe(), result.shape, outputs[value].shape)
-        outputs[value][...] = result
+        copy_into(outputs[value], result)
 
 
 class CpuExecutable(Executable):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import passlab
 from passlab.core.errors import PasslabError
-from passlab.core.files import cache_folder, replacing
+from passlab.core.files import cache_folder, write_text
 from passlab.devices.cuda.binding import Binder, Candidate, microseconds
 from passlab.devices.cuda.checking import Probe
 from passlab.devices.cuda.driver import Action
@@ -31,16 +31,17 @@ class _Option(NamedTuple):
 
 
 def _read(key: str) -> Verdict | None:
-    with contextlib.suppress(PasslabError, OSError, ValueError, KeyError, TypeError):
-        stored = json.loads((cache_folder("tuning") / key).read_bytes())
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        stored = json.loads((cache_folder("tuning", create=False) / key).read_bytes())
         if stored["version"] == _CACHE_VERSION and isinstance(stored["verdict"], int | str):
             return stored["verdict"]
     return None
 
 
 def _write(key: str, verdict: Verdict) -> None:
-    with contextlib.suppress(PasslabError), replacing(cache_folder("tuning") / key) as scratch:
-        scratch.write_text(json.dumps({"version": _CACHE_VERSION, "verdict": verdict}))
+    with contextlib.suppress(PasslabError):
+        text = json.dumps({"version": _CACHE_VERSION, "verdict": verdict})
+        write_text(cache_folder("tuning") / key, text)
 
 
 class Tuner:
