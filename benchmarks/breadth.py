@@ -2,23 +2,67 @@
 
     python benchmarks/breadth.py [MODEL ...]
 
-A model is a file or a name from the catalog. Each feature first runs untimed on a tiny model, so
-imports are counted only in the rows for commands. Timing budgets are set to their minimum.
+A model is a file, a name from the catalog, or one of UNSEEN, which needs the `export` extra.
+`MODEL*10` is ten copies side by side, with different weights. Each feature first runs untimed on a
+tiny model, so imports are counted only in the rows for commands. Timing budgets are at their least.
 """
 
+import compileall
 import contextlib
+import multiprocessing
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+
+import onnx
+import onnx.compose
+import onnx_ir as ir
 
 import passlab
 from passlab.checks.inputs import example_inputs
 from passlab.graph.interface import fitting_sizes
 
-MODELS = ["tiny_encoder", "minilm", "smollm2_ts"]
+# No pass was written with these in view.
+UNSEEN = {
+    "mpnet": ("sentence-transformers/all-mpnet-base-v2", "encoder", "torchscript"),
+    "gpt2": ("openai-community/gpt2", "decoder", "dynamo"),
+}
+MODELS = ["tiny_encoder", *UNSEEN, "minilm*10", "tiny_encoder*100"]
 IMPORT = "import onnx_ir, time; t = time.time(); import passlab; print(time.time() - t)"
+COMMANDS = ["optimize|{}|-o|out.onnx", "inspect|{}", "verify|{}|out.onnx"]
+COMMANDS += ["compare|{}|out.onnx|--seconds|0", "report|{}|-o|again|--seconds|0"]
+
+
+def side_by_side(model, count):
+    graphs = []
+    for number in range(count):
+        graph = ir.from_proto(onnx.compose.add_prefix(model, f"copy{number}/")).graph
+        for value in graph.initializers.values():
+            if value.dtype == ir.DataType.FLOAT:  # Or else they would be stored once.
+                value.const_value = ir.tensor(value.const_value.numpy() * (1 + number / 1024))
+        graphs.append(ir.to_proto(graph))
+    for field in ("node", "initializer", "input", "output", "value_info"):
+        model.graph.ClearField(field)
+        getattr(model.graph, field).extend(x for graph in graphs for x in getattr(graph, field))
+    return model
+
+
+def file_of(name, folder):
+    base, _, count = name.partition("*")
+    path = folder / f"{Path(base).stem}{count}.onnx"
+    if count:
+        passlab.save(side_by_side(passlab.load(file_of(base, folder)).to_onnx(), int(count)), path)
+    elif name in UNSEEN:
+        from passlab.datasets import export
+
+        repository, task, exporter = UNSEEN[name]
+        export.export(export.pretrained(repository, "main", task), exporter, path)
+    else:
+        return Path(name).resolve() if Path(name).exists() else passlab.datasets.path(name)
+    return path
 
 
 def python(*arguments):
@@ -93,15 +137,19 @@ def best_ms(*arguments):
 
 
 def main(names):
+    compileall.compile_dir(Path(passlab.__file__).parent, quiet=2)  # As pip would have.
     added = min(float(python("-c", IMPORT)) for _ in range(5)) * 1e3
     print(f"import passlab adds {added:.0f} ms to onnx-ir")
     print(f"passlab --help takes {best_ms('-m', 'passlab', '--help'):.0f} ms\n")
     timed(passlab.datasets.path("tiny_cnn"))
-    commands = ["optimize|{}|-o|out.onnx", "inspect|{}", "verify|{}|out.onnx"]
-    commands += ["compare|{}|out.onnx", "report|{}|-o|again"]
-    paths = [Path(n).resolve() if Path(n).exists() else passlab.datasets.path(n) for n in names]
-    columns = [timed(path, commands) for path in paths]
-    print(f"| Seconds | {' | '.join(Path(name).stem for name in names)} |")
+    # Exporting has a process of its own, so that PyTorch's objects do not slow the collector.
+    with tempfile.TemporaryDirectory() as folder:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            paths = list(pool.map(file_of, names, [Path(folder)] * len(names)))
+        for name, path in zip(names, paths, strict=True):
+            print(f"{name}: {repr(passlab.load(path)).splitlines()[0]}")
+        columns = [timed(path, COMMANDS) for path in paths]
+    print(f"| Seconds | {' | '.join(Path(name).name for name in names)} |")
     print("|---" * (len(names) + 1) + "|")
     for feature in columns[0]:
         print(f"| {feature} | {' | '.join(f'{column[feature]:.3f}' for column in columns)} |")

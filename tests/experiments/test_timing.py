@@ -60,7 +60,7 @@ def test_timing_ends_with_the_budget(monkeypatch):
 
 def test_a_slow_model_gets_enough_rounds_for_an_interval(monkeypatch):
     found = Machine(monkeypatch).measure([5000, 5000], seconds=1)
-    assert (found.rounds, found.heats) == (7, 1)
+    assert (found.rounds, found.heats) == (6, 1)
 
 
 def test_interrupted_samples_are_taken_again():

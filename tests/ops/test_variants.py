@@ -158,7 +158,7 @@ WITH_KERNELS = [
 ]
 
 
-@pytest.mark.parametrize("family", [*WITH_KERNELS, detections, recurrences])
+@pytest.mark.parametrize("family", [*WITH_KERNELS, detections, recurrences, short_time_transforms])
 def test_results_are_those_of_onnx_runtime(family, device):
     models, inputs = zip(*family(), strict=True)
     whole, given, split = side_by_side(models, inputs)
