@@ -9,6 +9,7 @@ tiny model, so imports are counted only in the rows for commands. Timing budgets
 
 import compileall
 import contextlib
+import gc
 import multiprocessing
 import subprocess
 import sys
@@ -120,6 +121,7 @@ def features(path, commands):
 
 def timed(path, commands=()):
     times = {}
+    gc.collect()  # Whatever the last model left.
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         start = time.perf_counter()
         for feature in features(path, commands):

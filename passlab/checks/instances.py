@@ -12,7 +12,8 @@ import onnx_ir as ir
 from passlab.checks import operands, samples
 from passlab.checks.choices import Choices
 from passlab.checks.inputs import Inputs
-from passlab.checks.operands import Shape, Site
+from passlab.checks.parameters import parameter_maker
+from passlab.checks.sites import TYPES, Shape, Site
 from passlab.core import dims
 from passlab.graph.editor import Editor
 from passlab.graph.model import Model
@@ -40,7 +41,7 @@ from passlab.rewrite.terms import (
 )
 
 OPSETS = (23, 17, 13, 11, 20, 24)
-_TYPES = (dtypes.FLOAT32,) * 2 + operands.TYPES[1:5]
+_TYPES = (dtypes.FLOAT32,) * 2 + TYPES[1:5]
 _ANY_ROOT = ("Relu", "Neg", "Identity", "Exp", "Transpose", "Softmax")
 _MOST_ELEMENTS = 20_000
 
@@ -152,7 +153,7 @@ class _Builder:
             name: pattern
             for name, pattern in zip(names, patterns, strict=True)
             if not isinstance(pattern, Call | Output)
-            and (isinstance(pattern, Keyword) or operands.parameter_maker(call.op_type, name))
+            and (isinstance(pattern, Keyword) or parameter_maker(call.op_type, name))
         }
         settings = {n: p.argument if isinstance(p, Keyword) else p for n, p in parameters.items()}
         settings = dict(sorted({**attributes, **settings}.items(), key=_settled_first))
@@ -214,7 +215,7 @@ class _Builder:
     def _make_up(self, site: Site, name: str, setting: Any, is_required: bool) -> None:
         if name in site.given:
             return
-        maker = operands.parameter_maker(site.op_type, name)
+        maker = parameter_maker(site.op_type, name)
         how = site.pick((name, "how"), ("new",) * 5 + ("again", "again", "absent"))
         if how == "again" and name in self._earlier:
             value = self._earlier[name]
@@ -319,7 +320,7 @@ def _hidden(shape: Shape, how: str) -> ir.Shape:
 
 
 def _simplest_first(types: Any) -> list[Array]:
-    return [dtype for dtype in operands.TYPES if dtype in types] or sorted(types, key=str)
+    return [dtype for dtype in TYPES if dtype in types] or sorted(types, key=str)
 
 
 def _settled_first(setting: tuple[str, Any]) -> int:

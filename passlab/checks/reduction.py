@@ -16,10 +16,9 @@ from passlab.core.errors import PasslabError, VerificationError
 from passlab.graph.editor import Editor
 from passlab.graph.model import Model
 from passlab.graph.shapes import Facts, annotate
-from passlab.graph.structure import all_nodes, read_values
+from passlab.graph.structure import read_values, with_inner
 from passlab.graph.weights import tensor_of
 from passlab.ops import Fact
-from passlab.ops.evaluation import subgraphs
 from passlab.rewrite.passes import UNOBSERVED, Pass
 
 # Nodes are taken out one by one only from a region of at most this many.
@@ -47,7 +46,7 @@ class _Reducer:
         nodes = sorted(region, key=self._order.__getitem__)
         made = [value for node in nodes for value in node.outputs if value.name]
         read = dict.fromkeys(v for node in nodes for v in read_values(node) if v not in set(made))
-        inside = {each for node in nodes for each in _with_inner(node)}
+        inside = {each for node in nodes for each in with_inner(node)}
         results = [v for v in made if v.is_graph_output() or not inside.issuperset(v.consumers())]
         view = ir.GraphView(list(read), results, nodes=nodes, name="minimal")
         graph, inputs = view.clone(), {}
@@ -114,10 +113,6 @@ class _Reducer:
         return example
 
 
-def _with_inner(node: ir.Node) -> list[ir.Node]:
-    return [node, *(each for graph in subgraphs(node) for each in all_nodes(graph))]
-
-
 def reduce(
     model: Model,
     culprit: Pass,
@@ -132,7 +127,7 @@ def reduce(
     """
     model = Model(Editor(model.ir.clone()).ir, model.name)  # Its nodes get the names in the log.
     graph = model.ir.graph
-    named = {node for node in graph if any(each.name in suspects for each in _with_inner(node))}
+    named = {node for node in graph if any(each.name in suspects for each in with_inner(node))}
     diverging = {node for node in graph if verdict.tensor in (v.name for v in node.outputs)}
     with contextlib.suppress(PasslabError):
         reducer = _Reducer(model, culprit, verdict, is_invalid)

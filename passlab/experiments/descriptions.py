@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import ast
-import importlib
 import linecache
-import re
 from collections.abc import Iterator
 from typing import Any
 
+from passlab import passes
 from passlab.core.errors import PasslabError
 from passlab.experiments.user_code import own_source, standalone_source
 from passlab.passes import catalog
@@ -17,7 +16,6 @@ from passlab.rewrite.manager import Manager
 from passlab.rewrite.passes import Pass, as_pass
 
 Description = dict[str, Any]
-_BUILTIN_MODULE = re.compile(r"passlab\.passes\.[a-z_]+")
 
 
 def describe(item: Pass) -> Description:
@@ -45,7 +43,7 @@ def describe(item: Pass) -> Description:
     except (ValueError, SyntaxError):
         source = "" if cls.__module__.startswith("passlab.") else own_source(cls)
         return named | {"kind": "code", "source": source, "defines": None}
-    if _BUILTIN_MODULE.fullmatch(cls.__module__):
+    if cls.__module__.startswith(f"{passes.__name__}."):
         home = {"module": cls.__module__, "class": cls.__name__}
         return named | {"kind": "builtin_class", "options": options} | home
     return named | _code(cls) | {"options": options}
@@ -90,11 +88,8 @@ def rebuild(description: Description, allow_code: bool = False) -> Pass:
 
 def _builtin_class(description: Description) -> type[Pass]:
     module, name = description["module"], description["class"]
-    try:
-        found = _BUILTIN_MODULE.fullmatch(module) and getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError):
-        found = None
-    if not (isinstance(found, type) and issubclass(found, Pass)):
+    found = passes.find(name, module.rpartition(".")[2])
+    if not isinstance(found, type):
         raise PasslabError(f"This version of passlab has no pass {module}.{name}.")
     return found
 

@@ -19,10 +19,10 @@ from passlab.graph.structure import (
     sort_and_check,
     unlink,
     use_count,
+    with_inner,
 )
 from passlab.graph.weights import tensor_of
 from passlab.ops import Fact, Operator, bind
-from passlab.ops.evaluation import subgraphs
 from passlab.ops.facts import SMALL, Array
 
 
@@ -282,14 +282,13 @@ class Editor:
     def _remove(self, node: ir.Node) -> list[ir.Value]:
         """Removes a node and all inside it. Returns the values that lost a reader."""
         released = []
-        inner = [each for graph in subgraphs(node) for each in all_nodes(graph)]
-        for each in (*inner, node):
+        for each in with_inner(node):
+            self.node_count -= 1
             self.removed.append((each, NodeRecord.of(each)))
             released += [value for value in each.inputs if value is not None]
             unlink(each)
             if self._facts is not None:
                 self._facts.forget(each)
-        self.node_count -= len(inner) + 1
         self._nodes = None
         return released
 

@@ -55,7 +55,7 @@ class Model(hooks.Displayable):
         values = (v for graph in all_graphs(self.ir.graph) for v in graph.initializers.values())
         constants = (node for node in all_nodes(self.ir.graph) if is_op(node, "Constant"))
         tensors = [value.const_value for value in values]
-        tensors += [node.attributes.get_tensor("value") for node in constants]
+        tensors += [a.value for node in constants if (a := node.attributes.get("value"))]
         return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
     @property

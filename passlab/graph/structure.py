@@ -21,6 +21,11 @@ def all_nodes(graph: ir.Graph) -> list[ir.Node]:
     return nodes
 
 
+def with_inner(node: ir.Node) -> list[ir.Node]:
+    """The nodes of a node's subgraphs, and then the node."""
+    return [*(each for graph in subgraphs(node) for each in all_nodes(graph)), node]
+
+
 def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
     yield graph
     for node in graph:

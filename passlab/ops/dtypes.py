@@ -24,6 +24,8 @@ FLOAT64 = np.dtype(np.float64)
 HALVES = frozenset({FLOAT16, BFLOAT16})
 FLOATS = HALVES | {FLOAT32, FLOAT64}
 INTEGERS = frozenset(np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8))
+# Those in which models compute with shapes.
+SIZE_TYPES = frozenset({INT64, INT32, BOOL})
 # The types that all our array code computes with.
 ORDINARY = FLOATS | INTEGERS | {BOOL}
 # These take a byte each in memory, and are only converted from and to.

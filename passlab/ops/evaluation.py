@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,15 +26,16 @@ QUANTIZERS = frozenset(
     {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
     | {"FakeQuantize", "Quant"}
 )
+_GRAPH_KINDS = frozenset({ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS})
 _LARGEST_WINDOW = 1 << 16
 
 
-def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    found: list[ir.Graph] = []
     for attribute in node.attributes.data.values():
-        if attribute.type == ir.AttributeType.GRAPH and attribute.value is not None:
-            yield attribute.value
-        elif attribute.type == ir.AttributeType.GRAPHS:
-            yield from attribute.value or ()
+        if (kind := attribute.type) in _GRAPH_KINDS and attribute.value is not None:
+            found += [attribute.value] if kind == ir.AttributeType.GRAPH else attribute.value
+    return found
 
 
 def handles(operator: Operator | None, types: Sequence[Any]) -> bool:

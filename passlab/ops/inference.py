@@ -19,8 +19,6 @@ from passlab.ops.facts import Fact
 from passlab.ops.namespace import NUMPY
 from passlab.ops.schema import Signature
 
-_SHAPE_TYPES = (dtypes.INT64, dtypes.INT32, dtypes.BOOL)
-
 
 class ShapeError(Exception):
     """A node's inputs do not fit together."""
@@ -69,9 +67,9 @@ def _with_contents(
         with np.errstate(all="ignore"):
             arrays = operator.apply(NUMPY, [x and x.constant for x in operands], types)
         return [Fact.of(array) for array in arrays]
-    if first.dtype not in _SHAPE_TYPES or not operands:
+    if first.dtype not in dtypes.SIZE_TYPES or not operands:
         return results
-    if not all(x is not None and x.dtype in _SHAPE_TYPES and x.is_small for x in operands):
+    if not all(x is not None and x.dtype in dtypes.SIZE_TYPES and x.is_small for x in operands):
         return results
     parameters = (fact for i, fact in enumerate(inputs) if i not in operator.operands)
     if any(fact is not None and fact.constant is None for fact in parameters):

@@ -13,6 +13,7 @@ from passlab.ops import dtypes
 
 LATEST_OPSET = onnx.defs.onnx_opset_version()
 
+_TENSOR = ir.AttributeType.TENSOR
 _Option = onnx.defs.OpSchema.FormalParameterOption
 
 
@@ -29,6 +30,8 @@ class Signature:
     # For each input, the name of its type variable and the tensor types that this admits.
     type_variables: tuple[str, ...] = ()
     allowed_types: dict[str, frozenset[dtypes.DType]] = field(default_factory=dict)
+    # Likewise for each output.
+    results: tuple[tuple[str, frozenset[dtypes.DType]], ...] = ()
     deprecated: bool = False
     schema: onnx.defs.OpSchema | None = None
 
@@ -40,6 +43,9 @@ class Signature:
             return f"lacks the attribute {min(missing)!r}"
         return None
 
+    def result(self, position: int) -> tuple[str, frozenset[dtypes.DType]]:
+        return self.results[min(position, len(self.results) - 1)]
+
     def type_variable(self, position: int) -> str | None:
         known = self.type_variables
         return (known[min(position, len(known) - 1)] or None) if known else None
@@ -48,7 +54,7 @@ class Signature:
 def attribute_value(attribute: ir.Attr) -> Any:
     """An attribute as a number, string, tuple, array or graph."""
     value = attribute.value
-    return value.numpy() if attribute.type == ir.AttributeType.TENSOR else value
+    return value.numpy() if attribute.type == _TENSOR else value
 
 
 @functools.cache
@@ -56,12 +62,17 @@ def _tensor_types() -> dict[str, dtypes.DType]:
     return {f"tensor({code.name.lower()})": code.numpy() for code in ir.DataType if code}
 
 
+def _admitted(formal: onnx.defs.OpSchema.FormalParameter) -> frozenset[dtypes.DType]:
+    types = _tensor_types()
+    return frozenset(types[name] for name in formal.types if name in types)
+
+
 @functools.cache
 def standard_signature(domain: str, op_type: str, version: int) -> Signature | None:
     if not onnx.defs.has(op_type, version, domain):
         return None
     schema = onnx.defs.get_schema(op_type, version, domain)
-    inputs, types = schema.inputs, _tensor_types()
+    inputs = schema.inputs
     attributes: dict[str, Any] = schema.attributes
     return Signature(
         inputs=tuple(formal.name for formal in inputs),
@@ -75,10 +86,8 @@ def standard_signature(domain: str, op_type: str, version: int) -> Signature | N
         min_inputs=schema.min_input,
         variadic=any(formal.option == _Option.Variadic for formal in inputs),
         type_variables=tuple(f.type_str if f.is_homogeneous else "" for f in inputs),
-        allowed_types={
-            formal.type_str: frozenset(types[name] for name in formal.types if name in types)
-            for formal in inputs
-        },
+        allowed_types={formal.type_str: _admitted(formal) for formal in inputs},
+        results=tuple((formal.type_str, _admitted(formal)) for formal in schema.outputs),
         deprecated=schema.deprecated,
         schema=schema,
     )

@@ -87,7 +87,7 @@ def is_pure(node: ir.Node, graph: Rewriter) -> bool:
         return lookup(node.domain, node.op_type) is not None
     if is_op(node, "Dropout"):
         return graph.operator(node) is not None
-    return node.op_type not in RANDOM and not any(True for _ in subgraphs(node))
+    return node.op_type not in RANDOM and not subgraphs(node)
 
 
 def _attribute_key(attribute: ir.Attr) -> Hashable:

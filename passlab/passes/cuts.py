@@ -1,4 +1,7 @@
-"""The cheapest way to give each of many items one of two forms: a minimum cut."""
+"""The cheapest way to give each of many items one of two forms: a minimum cut.
+
+SciPy's maximum flow takes only 32-bit capacities, and longer to import than most runs take.
+"""
 
 from __future__ import annotations
 

@@ -225,15 +225,7 @@ def _check_outputs(node: ir.Node, found: Signature, graph: Rewriter) -> None:
         node.resize_outputs(schema.max_output)
     for position, value in enumerate(node.outputs):
         dtype = graph.facts[value].dtype
-        if dtype is not None:
-            allowed = _output_types(node.op_type, graph.opset)
-            name = f"tensor({dtypes.to_onnx(dtype).name.lower()})"
-            require(name in allowed[min(position, len(allowed) - 1)], f"it cannot give {dtype}")
-
-
-@functools.cache
-def _output_types(op_type: str, version: int) -> list[frozenset[str]]:
-    return [frozenset(formal.types) for formal in onnx.defs.get_schema(op_type, version).outputs]
+        require(dtype is None or dtype in found.result(position)[1], f"it cannot give {dtype}")
 
 
 def _definition(node: ir.Node, version: int, graph: Rewriter) -> onnx.FunctionProto | None:

@@ -114,7 +114,7 @@ class _Plan:
         facts = [self._facts[value] for value in (*node.inputs, *node.outputs) if value]
         if found is None or found.schema is None or node.domain or node.op_type in _NEVER:
             return [], []
-        if list(subgraphs(node)) or any(fact.container is not None for fact in facts):
+        if subgraphs(node) or any(fact.container is not None for fact in facts):
             return [], []
         if self._needs_range(node) or self._follows(node):
             return [], []
@@ -128,16 +128,14 @@ class _Plan:
         variables = {found.type_variable(position) for position in inputs}
         if any(self._facts[value].dtype is None for value in node.inputs if value):
             return [], []
-        formals = found.schema.outputs
-        name = f"tensor({dtypes.to_onnx(self._narrow).name.lower()})"
         outputs = [
             position
             for position, value in enumerate(node.outputs)
-            if (formal := formals[min(position, len(formals) - 1)]).type_str in variables
+            if found.result(position)[0] in variables
             or (
                 is_op(node, "Cast", "ConstantOfShape")
                 and self._is_wide(value)
-                and name in formal.types
+                and self._narrow in found.result(position)[1]
             )
         ]
         if is_op(node, "Cast") and not inputs and self._is_bridge(node):

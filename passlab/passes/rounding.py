@@ -43,7 +43,7 @@ def feeds_quantizer(node: ir.Node, graph: Rewriter) -> bool:
             if value.is_graph_output() and value.graph is not graph.ir.graph:
                 return True
             for reader in value.consumers():
-                if reader.op_type in QUANTIZERS or any(True for _ in subgraphs(reader)):
+                if reader.op_type in QUANTIZERS or subgraphs(reader):
                     return True
                 if reader not in seen and reader.op_type not in ("Shape", "Size"):
                     seen.add(reader)

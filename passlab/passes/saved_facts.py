@@ -17,7 +17,6 @@ from passlab.graph.structure import all_nodes
 from passlab.ops import Fact, dtypes, lookup
 from passlab.ops.base import parameter_positions
 
-_SIZE_TYPES = (dtypes.INT64, dtypes.INT32, dtypes.BOOL)
 # No larger constant has a say in any shape.
 _LARGEST_SETTING = 65_536
 _FUNCTIONS = {
@@ -54,7 +53,7 @@ def _node_digest(node: ir.Node, facts: Facts, gives_contents: bool) -> str:
         inputs.append(value and value.name)
         if value is not None and (array := facts[value].constant) is not None:
             inputs += array.dtype.str, array.shape
-            matters = reads_all or position in settings or array.dtype in _SIZE_TYPES
+            matters = reads_all or position in settings or array.dtype in dtypes.SIZE_TYPES
             if matters and array.size <= _LARGEST_SETTING:
                 inputs.append(array.tolist())
         elif value is not None and value.is_graph_input():
@@ -64,7 +63,7 @@ def _node_digest(node: ir.Node, facts: Facts, gives_contents: bool) -> str:
 
 
 def _is_plain(fact: Fact) -> bool:
-    has_other_contents = fact.constant is not None and fact.dtype not in _SIZE_TYPES
+    has_other_contents = fact.constant is not None and fact.dtype not in dtypes.SIZE_TYPES
     return fact.container is None and not has_other_contents
 
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
 import inspect
 import json
-import pkgutil
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -81,10 +79,6 @@ def _outputs(rewrite: Rewrite) -> tuple[str, ...]:
     return rewrite.removed[0].outputs if rewrite.removed else ()
 
 
-def _modules() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules(library.__path__)]
-
-
 def _described(item: Pass) -> dict[str, Any]:
     """A built-in pass is known by its module, and by its class and options if it has any."""
     prefix = f"{library.__name__}."
@@ -129,20 +123,8 @@ def _found(entry: dict[str, Any], given: Mapping[str, Pass]) -> Pass:
     name = entry["name"]
     if name in given:
         return given[name]
-    if entry.get("module") in _modules():
-        members = vars(importlib.import_module(f"{library.__name__}.{entry['module']}"))
-        kind = members.get(entry.get("class", ""))
-        if (
-            isinstance(kind, type)
-            and issubclass(kind, Pass)
-            and kind.__module__ == members["__name__"]
-        ):
-            return kind(**entry["options"])
-        for item in members.values():
-            if isinstance(item, Pass) and item.name == name and "class" not in entry:
-                return item
-    if "module" in entry and "class" not in entry and name in library.catalog():
-        return library.catalog()[name]  # It has moved since.
+    if "module" in entry and (found := library.find(entry.get("class", name), entry["module"])):
+        return found if isinstance(found, Pass) else found(**entry["options"])
     raise PasslabError(f"The rewrites need the pass {name!r}. Give it in `passes=[...]`.")
 
 

@@ -19,11 +19,10 @@ from passlab.passes.settings import Site
 from passlab.passes.transpose_handlers import Groups, Layout, Perm, handler_of, inverse
 from passlab.rewrite.rewriter import Rewriter
 from passlab.rewrite.terms import Call, Declined, op, require
+from passlab.rewrite.vetting import SMALL_COPY_BYTES
 
 # What a size that is known only at run time counts as.
 _TYPICAL_SIZE = 256
-# A shared constant up to this size may be stored in a second order.
-_SMALL_COPY_BYTES = 1024
 
 
 class Move(NamedTuple):
@@ -175,7 +174,7 @@ class Region:
         fact = self._facts[value]
         if fact.constant is None or fact.constant.dtype.kind == "O":
             return False
-        return fact.nbytes <= _SMALL_COPY_BYTES or use_count(value) <= readers
+        return fact.nbytes <= SMALL_COPY_BYTES or use_count(value) <= readers
 
     def _cost(self, value: ir.Value, perm: Sequence[int]) -> Cost:
         """Of the Transpose between a value and itself with the axes in the order `perm`."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
+from passlab.graph.shapes import Facts
 from passlab.kernels.memory import Buffer, Order, Role, View
 from passlab.kernels.steps import Operation, Step
 from passlab.ops import dtypes
@@ -45,6 +46,7 @@ class Segment(NamedTuple):
 
     model: ir.Model
     by_value: frozenset[str] = frozenset()
+    facts: Facts | None = None  # If they are at hand.
 
 
 class Memory(NamedTuple):

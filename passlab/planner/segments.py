@@ -33,7 +33,7 @@ def _is_text_or_container(fact: Fact) -> bool:
 
 def _is_eager(node: ir.Node, facts: Facts, awaits_parameters: bool) -> bool:
     """Whether a node runs by itself between plans, whatever the shapes are."""
-    if is_op(node, *_ALWAYS_EAGER) or any(True for _ in subgraphs(node)):
+    if is_op(node, *_ALWAYS_EAGER) or subgraphs(node):
         return True
     # A slice is only a view. Planning for its bounds would mean planning each round of a loop.
     if awaits_parameters and is_op(node, "Slice"):
@@ -91,7 +91,7 @@ class _Cutting:
 
     def __init__(self, segment: Segment) -> None:
         graph = segment.model.graph
-        self.facts = Facts(segment.model)
+        self.facts = segment.facts or Facts(segment.model)
         self.part_of: dict[ir.Node, int] = {}
         self.eager: set[ir.Node] = set()
         # The first part whose planning can use a value's contents. Weights are not listed.

@@ -145,7 +145,8 @@ def _build(
 
 def prepare(model: ir.Model, chosen: Pass, target: Target) -> Segment:
     """Does the work that all shapes share."""
-    return Segment(_build(model, chosen, target, None).ir)
+    builder = _build(model, chosen, target, None)
+    return Segment(builder.ir, facts=builder.facts)
 
 
 def make_plan(segment: Segment, chosen: Pass, target: Target, inputs: Mapping[str, Fact]) -> Plan:

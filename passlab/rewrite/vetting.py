@@ -19,7 +19,7 @@ from passlab.rewrite.terms import Declined
 
 _COSTLY = (Kind.PRODUCT, Kind.ROWS, Kind.WINDOW)
 # A rewrite may copy a shared constant up to this size.
-_SMALL_COPY_BYTES = 1024
+SMALL_COPY_BYTES = 1024
 
 
 class Invalid(Exception):
@@ -136,9 +136,9 @@ def check_no_waste(
         ):
             raise Declined(f"the result of {node.op_type} {node.name!r} is needed elsewhere too")
     added = sum(facts[value].nbytes for value in draft.constants)
-    if added > _SMALL_COPY_BYTES:
+    if added > SMALL_COPY_BYTES:
         shared = [value for value in constants if outside_reader(value)]
         freed_bytes = sum(facts[value].nbytes for value in constants if value not in shared)
         for value in shared:
-            if min(facts[value].nbytes, added - freed_bytes) > _SMALL_COPY_BYTES:
+            if min(facts[value].nbytes, added - freed_bytes) > SMALL_COPY_BYTES:
                 raise Declined(f"it would copy {value.name!r}, which other nodes share")

@@ -13,17 +13,11 @@ from passlab.core.collector import collector_paused
 from passlab.core.errors import PasslabError, VerificationError
 from passlab.core.hooks import Displayable
 from passlab.devices.program import Program
-from passlab.experiments.results import Result
 from passlab.graph.model import Model, ModelLike, load
-from passlab.rewrite.manager import Manager
 from passlab.rewrite.passes import Pass
-from passlab.rewrite.rules import Rule
-from passlab.rewrite.run import Run
 from passlab.views.differences import Diff
 from passlab.views.markup import asset, tag
-from passlab.views.pages import changes, manager, results, rule
-from passlab.views.pages.model import ModelPage
-from passlab.views.pages.page import Page
+from passlab.views.pages.page import Page, open_page
 
 if TYPE_CHECKING:
     from passlab.views.widget import View
@@ -57,31 +51,9 @@ def diff(before: ModelLike, after: ModelLike) -> Diff:
 
 @collector_paused()
 def page_for(subject: Any, model: Model | None = None, inputs: Any = None) -> Page:
-    if isinstance(subject, Model):
-        return ModelPage(subject)
-    if isinstance(subject, Rule):
-        return rule.RulePage(subject) if model is None else rule.MatchesPage(subject, model)
-    if isinstance(subject, Pass):
-        group = subject if isinstance(subject, Manager) else Manager(subject.name, [subject])
-        return manager.ManagerPage(group, model)
-    if isinstance(subject, Program):
-        # It imports matplotlib, which the first picture of a model should not wait for.
-        from passlab.views.pages.program import ProgramPage
-
-        try:
-            return ProgramPage(subject, inputs)
-        except PasslabError as error:
-            if inputs is not None:
-                raise
-            return results.TextPage(subject, f"Call it first: example shapes gave no plan. {error}")
-    pages = {
-        Run: changes.RunPage,
-        Diff: changes.DiffPage,
-        VerificationError: changes.FailurePage,
-        Result: results.ResultPage,
-    }
-    make = next((page for kind, page in pages.items() if isinstance(subject, kind)), None)
-    return (make or results.TextPage)(subject)
+    """`model` and `inputs` reach only those pages that `view` allows them for."""
+    options = {"model": model, "inputs": inputs}
+    return open_page(subject, **{name: x for name, x in options.items() if x is not None})
 
 
 def still_bundle(subject: Any, page: Page, name: str = "", styles: str = "") -> dict[str, str]:

@@ -16,7 +16,7 @@ from passlab.graph.model import Model
 from passlab.graph.shapes import Facts
 from passlab.graph.structure import all_nodes, is_op
 from passlab.ops import Fact, Kind, lookup
-from passlab.ops.evaluation import subgraphs
+from passlab.ops.evaluation import RANDOM, subgraphs
 from passlab.rewrite.matching import COMMUTATIVE
 from passlab.views.graphs.diagram import Box
 from passlab.views.markup import as_key, shortened
@@ -30,7 +30,6 @@ _STYLES = {
 }
 # The attributes that tell most about a node, in the order in which one is picked for its box.
 _TELLING = ("perm", "to", "kernel_shape", "equation", "axes", "axis", "mode", "approximate")
-_RANDOM = re.compile("Random|Bernoulli|Multinomial")
 _MAKE_TENSORS = ("ConstantOfShape", "Expand", "Range", "Tile")
 
 
@@ -65,7 +64,7 @@ class Survey:
         return cls(nodes, inputs, whole.graph.outputs, Facts(whole))
 
     def _classify(self, node: ir.Node) -> None:
-        if _RANDOM.match(node.op_type) or any(True for _ in subgraphs(node)):
+        if node.op_type in RANDOM or subgraphs(node):
             return
         varying = [value for value in node.inputs if value and not self.is_constant(value)]
         if not varying:
@@ -120,8 +119,7 @@ class Survey:
         else:
             names = (k for k, each in owner.attributes.items() if each.value is node.graph)
             outer = (*self.path(owner), next(names, "body"))
-        has_subgraphs = any(True for _ in subgraphs(node))
-        return (*outer, str(node.name).rpartition("/")[2]) if has_subgraphs else outer
+        return (*outer, str(node.name).rpartition("/")[2]) if subgraphs(node) else outer
 
     def box(self, node: ir.Node, caption: str = "") -> Box:
         types = ", ".join(type_text(self.fact(value)) for value in node.outputs[:2])

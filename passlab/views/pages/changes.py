@@ -20,7 +20,17 @@ from passlab.views.graphs.rewrites import Side, is_plumbing, rewrite_diagram
 from passlab.views.graphs.svg import draw
 from passlab.views.markup import button, duration, join, muted, plural, table, tag, times
 from passlab.views.pages.model import ModelPage
-from passlab.views.pages.page import Page, Panes, Request, checked, meter, sheet, stepper, tabs
+from passlab.views.pages.page import (
+    Page,
+    Panes,
+    Request,
+    checked,
+    meter,
+    open_page,
+    sheet,
+    stepper,
+    tabs,
+)
 
 _MAX_EXPORTED_OF_A_KIND = 40
 _SCREENFUL = 12
@@ -137,6 +147,7 @@ class ChangesPage(Page):
             yield request, {**panes, "bar": bar} if "bar" in panes else panes
 
 
+@open_page.register(Diff)
 class DiffPage(ChangesPage):
     def __init__(self, diff: Diff) -> None:
         super().__init__(diff.log, diff.sides)
@@ -158,6 +169,7 @@ class DiffPage(ChangesPage):
         return join((tag("div", note) for note in self._notes), listed, self.caption(), picture)
 
 
+@open_page.register(Run)
 class RunPage(ChangesPage):
     TABS = ("Rewrites", "Time", "Operators", "Graph")
 
@@ -244,6 +256,7 @@ def _timeline(totals: list[Span]) -> list[Span]:
     return merged
 
 
+@open_page.register(VerificationError)
 class FailurePage(Page):
     """The rewrite that a failed verification blames."""
 

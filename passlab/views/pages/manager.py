@@ -16,7 +16,7 @@ from passlab.rewrite.passes import Pass
 from passlab.rewrite.run import Run
 from passlab.views.markup import button, duration, join, muted, table, tag
 from passlab.views.pages.changes import signed
-from passlab.views.pages.page import Page, Panes, checked, sheet
+from passlab.views.pages.page import Page, Panes, checked, open_page, sheet
 
 _MAX_ROWS = 400
 
@@ -142,3 +142,8 @@ def _about(item: Pass) -> str:
     if item.is_group:
         return "repeats until nothing changes" if getattr(item, "repeat", False) else ""
     return item.summary
+
+
+@open_page.register(Pass)
+def _manager_page(item: Pass, model: Model | None = None) -> Page:
+    return ManagerPage(item if isinstance(item, Manager) else Manager(item.name, [item]), model)

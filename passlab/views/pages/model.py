@@ -16,12 +16,13 @@ from passlab.views.graphs.outline import OPEN_BOXES, Outline
 from passlab.views.graphs.survey import Survey, node_key, tensor_key
 from passlab.views.markup import button, join, muted, plural, size, tag
 from passlab.views.pages import details
-from passlab.views.pages.page import Page, Panes, Request, checked
+from passlab.views.pages.page import Page, Panes, Request, checked, open_page
 
 _MAX_EXPORTED_PICTURES = 120
 _HINT = "Click a box for details. Double-click a module to open or close it."
 
 
+@open_page.register(Model)
 class ModelPage(Page):
     def __init__(
         self, model: Model, survey: Survey | None = None, budget: int = OPEN_BOXES

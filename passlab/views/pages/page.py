@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -72,6 +73,24 @@ class Page:
         file = picture and standalone(picture)
         shown = tag("div", image(file, self.title), class_="pl-picture") if file else None
         return join(self.heading(), self.summary(shown)), file
+
+
+class TextPage(Page):
+    """For what cannot be drawn: its text, and the reason."""
+
+    is_interactive = False
+
+    def __init__(self, subject: Any, reason: str = "") -> None:
+        self._text, self._reason, self.title = repr(subject), reason, type(subject).__name__
+
+    def summary(self, picture: Markup | None) -> Markup:
+        return join(tag("pre", self._text), muted(self._reason))
+
+
+@functools.singledispatch
+def open_page(subject: Any, **options: Any) -> Page:
+    """The page for an object. Put `@open_page.register(Type)` on a Page, or what returns one."""
+    return TextPage(subject)
 
 
 def sheet(*children: Any) -> Markup:

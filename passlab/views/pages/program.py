@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import numbers
 from collections.abc import Iterator
 from typing import Any
@@ -15,12 +16,22 @@ from passlab.core.errors import PasslabError
 from passlab.devices.program import Program
 from passlab.kernels.generation import KernelLaunch
 from passlab.kernels.steps import Step
-from passlab.views import program_charts
 from passlab.views.graphs.diagram import Box
 from passlab.views.graphs.survey import Survey
 from passlab.views.markup import button, duration, join, muted, plural, size, table, tag
 from passlab.views.pages.model import ModelPage
-from passlab.views.pages.page import Page, Panes, Request, checked, meter, section, sheet, tabs
+from passlab.views.pages.page import (
+    Page,
+    Panes,
+    Request,
+    TextPage,
+    checked,
+    meter,
+    open_page,
+    section,
+    sheet,
+    tabs,
+)
 
 _HEAT_STEPS = (0.05, 0.2, 0.5)  # Fractions of the slowest step's time.
 _TABS = ("Graph", "Kernels", "Time", "Memory", "Streams", "Roofline")
@@ -32,6 +43,11 @@ _CAPTIONS = {
 _COLOURINGS = ("By kernel", "By time")
 _MAX_SOURCE_NODES = 30
 _SYNTAX = {Comment: "pl-muted", Keyword: "pl-keyword", Number: "pl-literal"}
+
+
+def _charts() -> Any:
+    """It imports matplotlib, which the first picture of a model should not wait for."""
+    return importlib.import_module("passlab.views.program_charts")
 
 
 class _PlanPage(ModelPage):
@@ -90,7 +106,7 @@ class ProgramPage(Page):
     def __init__(self, program: Program, inputs: Any = None) -> None:
         # Both are kept, since a later call with other shapes gives the program other plans.
         self._profile, self._plans = program.profile(inputs), program.plans
-        self._times, self._origin = program_charts.launch_times(self._profile)
+        self._times, self._origin = _charts().launch_times(self._profile)
         estimate = self._profile.attrs["floor_us"]
         self._about_times = f"Times are {estimate if self._origin == 'estimated' else 'measured'}."
         # As in `program.steps`: a row for each launch, and then one for each node run by the host.
@@ -181,8 +197,8 @@ class ProgramPage(Page):
         )
 
     def _chart(self) -> Markup:
-        timed = {"Time": program_charts.time, "Roofline": program_charts.roofline}
-        planned = {"Memory": program_charts.memory, "Streams": program_charts.streams}
+        timed = {"Time": _charts().time, "Roofline": _charts().roofline}
+        planned = {"Memory": _charts().memory, "Streams": _charts().streams}
         tab = self._tab
         chart = timed[tab](self._profile) if tab in timed else planned[tab](self._plans)
         caption = _CAPTIONS.get(tab, ""), " ", self._about_times if tab in timed else ""
@@ -229,3 +245,13 @@ class ProgramPage(Page):
                 request,
                 {**panes, **frame} if "bar" in panes else self._with_launch(request[1], panes),
             )
+
+
+@open_page.register(Program)
+def _program_page(program: Program, inputs: Any = None) -> Page:
+    try:
+        return ProgramPage(program, inputs)
+    except PasslabError as error:
+        if inputs is not None:
+            raise
+        return TextPage(program, f"Call it first: example shapes gave no plan. {error}")

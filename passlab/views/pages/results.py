@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from markupsafe import Markup
 
 from passlab.experiments.results import Result
 from passlab.views.markup import frame_table, join, muted, tag
-from passlab.views.pages.page import Page
+from passlab.views.pages.page import Page, open_page
 
 
+@open_page.register(Result)
 class ResultPage(Page):
     is_interactive = False
 
@@ -23,15 +22,3 @@ class ResultPage(Page):
     def summary(self, picture: Markup | None) -> Markup:
         result = self._result
         return join(frame_table(result.summary), picture, tag("div", muted(result.caption)))
-
-
-class TextPage(Page):
-    """For what cannot be drawn: its text, and the reason."""
-
-    is_interactive = False
-
-    def __init__(self, subject: Any, reason: str = "") -> None:
-        self._text, self._reason, self.title = repr(subject), reason, type(subject).__name__
-
-    def summary(self, picture: Markup | None) -> Markup:
-        return join(tag("pre", self._text), muted(self._reason))

@@ -18,7 +18,7 @@ from passlab.views.graphs.patterns import pattern_diagram
 from passlab.views.graphs.svg import draw, standalone
 from passlab.views.markup import button, image, join, muted, plural, table, tag, times
 from passlab.views.pages.model import ModelPage
-from passlab.views.pages.page import Page, Panes, Request, section, stepper, tabs
+from passlab.views.pages.page import Page, Panes, Request, open_page, section, stepper, tabs
 
 _MAX_EXPORTED_OF_A_KIND = 12
 _TABS = ("Model", "Pattern", "All forms")
@@ -163,3 +163,8 @@ class MatchesPage(ModelPage):
         self.redraw()
         yield from (self.answer("tab", name) for name in reversed(_TABS))
         yield from super().answers()
+
+
+@open_page.register(Rule)
+def _rule_page(rule: Rule, model: Model | None = None) -> Page:
+    return RulePage(rule) if model is None else MatchesPage(rule, model)

@@ -1,0 +1,51 @@
+# The public names. `__init__.py` reads this file, and imports each on first use.
+
+from . import backend as backend
+from . import datasets as datasets
+from . import passes as passes
+from . import pipelines as pipelines
+from . import testing as testing
+from .checks.verification import Verdict as Verdict
+from .checks.verification import verify as verify
+from .core.errors import PasslabError as PasslabError
+from .core.errors import VerificationError as VerificationError
+from .devices.compiling import compile as compile
+from .devices.program import Program as Program
+from .experiments.ablation import ablate as ablate
+from .experiments.comparison import Comparison as Comparison
+from .experiments.comparison import compare as compare
+from .experiments.fingerprints import graph_hash as graph_hash
+from .experiments.searching import search as search
+from .experiments.sweeping import sweep as sweep
+from .graph.model import Model as Model
+from .graph.model import load as load
+from .graph.model import save as save
+from .ops.base import Kind as Kind
+from .ops.base import Operator as Operator
+from .ops.facts import Fact as Fact
+from .passes.pipelines import optimize as optimize
+from .passes.replaying import replay as replay
+from .planner.builder import Stage as Stage
+from .planner.costs import cost as cost
+from .planner.stages import stages as stages
+from .reports.reporting import report as report
+from .reports.rerunning import rerun as rerun
+from .rewrite.config import PassConfig as PassConfig
+from .rewrite.driver import RuleSet as RuleSet
+from .rewrite.manager import Manager as Manager
+from .rewrite.observers import Observer as Observer
+from .rewrite.passes import Pass as Pass
+from .rewrite.passes import graph_pass as graph_pass
+from .rewrite.rules import Rule as Rule
+from .rewrite.rules import rule as rule
+from .rewrite.run import Run as Run
+from .rewrite.terms import any_of as any_of
+from .rewrite.terms import const as const
+from .rewrite.terms import op as op
+from .rewrite.terms import optional as optional
+from .rewrite.terms import require as require
+from .rewrite.terms import var as var
+from .views.display import diff as diff
+from .views.display import view as view
+
+__version__: str
