@@ -182,6 +182,12 @@ def test_a_list_of_tensors_in_an_attribute_survives(tmp_path):
     assert list(onnx.load(tmp_path / "m.onnx").graph.node[0].attribute[0].tensors) == tables
 
 
+def test_made_up_inputs_that_cannot_fit_are_called_so():
+    model = parse("(float[N,T] x) => (float[N,7] y) { y = Reshape(x, s) }", s=[0, 7])
+    with pytest.raises(passlab.PasslabError, match=r"made up: x \[1, 64\]. Give `shapes`"):
+        passlab.compare({"a": model}, device="cpu", seconds=0)
+
+
 def test_a_model_of_sound_gets_inputs_that_are_long_enough():
     text = "(float[N,1,T] x) => (float[N,1,?] y) { y = Conv<strides=[160]>(x, w) }"
     model = parse(text, w=normal(1, 1, 400))

@@ -34,18 +34,32 @@ class Recipe(NamedTuple):
     distinct: bool = False  # Whether dimensions with different names get different sizes.
 
 
-def _table_sizes(value: ir.Value, facts: Facts) -> list[int]:
-    """The lengths of the tables that this value is used to index."""
-    sizes, pending = [], [value]
+def _uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
+    """The readers of a value's numbers, also where those have been moved around."""
+    pending, seen = [value], {value}
     while pending:
         for node, position in pending.pop().uses():
-            table = node.inputs[0]
-            if position == 1 and table is not None and is_op(node, "Gather", "GatherElements"):
-                shape = facts[table].shape
-                sizes.append(shape and shape[node.attributes.get_int("axis", 0)])
-            elif position == 0 and is_op(node, *_KEEPS_VALUES, *_PICKS_VALUES):
+            yield node, position
+            is_moved = position == 0 and is_op(node, *_KEEPS_VALUES, *_PICKS_VALUES)
+            if is_moved and node.outputs[0] not in seen:
+                seen.add(node.outputs[0])
                 pending.append(node.outputs[0])
-    return [size for size in sizes if isinstance(size, int)]
+
+
+def _table_sizes(value: ir.Value, facts: Facts) -> Iterator[int]:
+    """The lengths of the tables that this value is used to index."""
+    for node, position in _uses(value):
+        if position == 1 and is_op(node, "Gather", "GatherElements") and node.inputs[0]:
+            shape = facts[node.inputs[0]].shape
+            if shape and isinstance(size := shape[node.attributes.get_int("axis", 0)], int):
+                yield size
+
+
+def _expected_numbers(value: ir.Value, facts: Facts) -> list[int]:
+    """What a value is tested for, such as a sampling rate. Chance would never hit it."""
+    others = (node.inputs[1 - at] for node, at in _uses(value) if is_op(node, "Equal"))
+    arrays = (facts[other].constant for other in others if other is not None)
+    return sorted({int(array.item()) for array in arrays if array is not None and array.size == 1})
 
 
 def _padded_mask(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
@@ -134,9 +148,15 @@ class InputMaker:
 
     def _integer_range(self, name: str, dtype: dtypes.DType, recipe: Recipe) -> tuple[int, int]:
         lowest, highest = dtypes.limits(dtype)
-        self._facts = self._facts or Facts(self._model.ir)
-        if tables := _table_sizes(self._values[name], self._facts):
+        value, facts = self._values[name], self._facts or Facts(self._model.ir)
+        self._facts = facts
+        if tables := list(_table_sizes(value, facts)):
             return 0, min(*tables, highest)
+        expected = (
+            _expected_numbers(value, facts) if self._declared[name].shape in ((), (1,)) else []
+        )
+        if (turn := recipe.seed % (len(expected) + 1)) < len(expected):
+            return expected[turn], expected[turn] + 1
         if dtype.itemsize == 1:
             return lowest, highest + 1
         # Nothing says what is valid. Most recipes play safe, and one tries both signs.

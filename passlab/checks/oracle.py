@@ -13,7 +13,7 @@ import onnx
 import onnx_ir as ir
 
 from passlab.checks.inputs import Inputs
-from passlab.core.errors import DeviceError
+from passlab.core.errors import DeviceError, in_brief
 from passlab.devices.onnxruntime import OnnxRuntime
 from passlab.graph.model import Model
 from passlab.graph.shapes import Facts
@@ -158,20 +158,20 @@ class _Reference:
         try:
             self._evaluator = ReferenceEvaluator(model.to_onnx(), new_ops=extra)
         except Exception as error:
-            raise DeviceError(f"{REFERENCE} cannot load {self._name!r}: {_brief(error)}") from error
+            raise DeviceError(
+                f"{REFERENCE} cannot load {self._name!r}: {in_brief(error)}"
+            ) from error
 
     def __call__(self, inputs: Inputs) -> Inputs:
         try:
             with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
                 results: Any = self._evaluator.run(None, inputs)
         except Exception as error:
-            raise DeviceError(f"{REFERENCE} cannot run {self._name!r}: {_brief(error)}") from error
+            raise DeviceError(
+                f"{REFERENCE} cannot run {self._name!r}: {in_brief(error)}"
+            ) from error
         arrays = (np.asarray(x) if isinstance(x, np.generic) else x for x in results)
         return dict(zip(self._evaluator.output_names, arrays, strict=True))
-
-
-def _brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0][:300]
 
 
 def _reference_operator(domain: str, op_type: str, opsets: dict[str, int]) -> Any:

@@ -20,7 +20,7 @@ from passlab.checks.choices import Choices
 from passlab.checks.inputs import Inputs
 from passlab.checks.instances import OPSETS, instantiate
 from passlab.checks.oracle import REFERENCE, Oracle
-from passlab.checks.sensitivity import NOISE_MARGIN, nudged
+from passlab.checks.sensitivity import NOISE_MARGIN, nudged, shaken
 from passlab.checks.text import as_model, is_text
 from passlab.checks.verification import Baseline, Verdict
 from passlab.core.errors import (
@@ -32,7 +32,6 @@ from passlab.core.errors import (
     unknown_name,
 )
 from passlab.graph.model import Model
-from passlab.graph.weights import tensor_of
 from passlab.ops import dtypes
 from passlab.rewrite.explaining import nearest_misses
 from passlab.rewrite.passes import UNOBSERVED
@@ -197,18 +196,12 @@ def _is_ill_conditioned(model: Model, result: Model, case: Case, verdict: Verdic
     floats = [x for x in tensors if is_float(x)]
     if any(np.isinf(x).any() for x in floats):
         return True
-    weights = {
-        n: v.const_value.numpy() for n, v in model.ir.graph.initializers.items() if v.const_value
-    }
     info = np.finfo(np.float16 if want.dtype in dtypes.HALVES else np.float32)
     largest = max(float(np.abs(x).max(initial=0)) for x in floats)
     floor = NOISE_MARGIN * (float(info.eps) * largest + float(info.smallest_normal))
     if (np.abs(got.astype(np.float64) - want) <= floor).all():
         return True
-    shaken = model.ir.clone()
-    for weight, array in nudged(weights).items():
-        shaken.graph.initializers[weight].const_value = tensor_of(array)
-    near = Oracle(Model(shaken), verdict.oracle)({**inputs, **nudged(inputs)})[name]
+    near = Oracle(shaken(model), verdict.oracle)({**inputs, **nudged(inputs)})[name]
     error, noise = relative_error(got, want), relative_error(near, want)
     if error <= NOISE_MARGIN * noise and (error < math.inf or noise == math.inf):
         return True

@@ -14,6 +14,7 @@ from passlab.checks.inputs import Inputs
 from passlab.checks.oracle import Oracle, stand_in
 from passlab.graph.model import Model
 from passlab.graph.structure import is_op
+from passlab.graph.weights import tensor_of
 from passlab.ops import dtypes
 from passlab.ops.evaluation import QUANTIZERS
 
@@ -22,6 +23,8 @@ from passlab.ops.evaluation import QUANTIZERS
 NOISE_MARGIN, _MOST_NOISE = 8, 0.05
 # How often tensors that disagree are left out, since a sound pass may reuse a name.
 _RETRIES = 3
+_NOISY = "The first model's outputs move as much when the numbers that go into it are rounded."
+_NUDGED_ELEMENTS = 1 << 16
 
 
 def computed(model: Model) -> dict[str, ir.Node]:
@@ -38,6 +41,20 @@ def nudged(inputs: Inputs) -> Inputs:
             step = rng.choice([-1, 1], x.shape) * dtypes.epsilon(x.dtype) * (x != np.round(x))
             moved[name] = np.asarray(x * (1 + step)).astype(x.dtype)
     return moved
+
+
+def shaken(model: Model) -> Model:
+    """A copy with its smaller weights nudged. A model of token ids has no other floats."""
+    copy = model.ir.clone()
+    stored = {name: value.const_value for name, value in copy.graph.initializers.items()}
+    arrays = {
+        name: x.numpy()
+        for name, x in stored.items()
+        if x is not None and x.size <= _NUDGED_ELEMENTS
+    }
+    for name, array in nudged(arrays).items():
+        copy.graph.initializers[name].const_value = tensor_of(array)
+    return Model(copy, model.name)
 
 
 def _quantized(model: Model) -> set[str]:
@@ -62,20 +79,19 @@ class Discrepancy:
             return "Quantizers amplify rounding here. The models agree from each to the next."
         if not self._is_like_noise(errors):
             return None
-        if max(errors.values()) <= _MOST_NOISE:
-            return "The first model's outputs move as much when its inputs are rounded."
+        if max(errors.values()) <= _MOST_NOISE and not cuts:
+            return _NOISY
         shared = computed(self.first).keys() & computed(self.second).keys()
         if self._agree_between(shared - self.want.keys(), _RETRIES):
-            return (
-                "The first model's outputs move as much when its inputs are rounded. "
-                "The models agree from each tensor that they share to the next."
-            )
+            return f"{_NOISY} The models agree from each tensor that they share to the next."
         return None
 
     def _is_like_noise(self, errors: Mapping[str, float]) -> bool:
-        if math.inf in errors.values() or not (moved := nudged(self.inputs)):
+        if math.inf in errors.values():
             return False
-        near = Oracle(self.first, self.runtime)({**self.inputs, **moved})
+        moved = nudged(self.inputs)
+        oracle = Oracle(self.first if moved else shaken(self.first), self.runtime)
+        near = oracle({**self.inputs, **moved})
         noise = {name: relative_error(near[name], self.want[name]) for name in errors}
         return all(error <= NOISE_MARGIN * noise[name] < math.inf for name, error in errors.items())
 

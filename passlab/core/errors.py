@@ -64,6 +64,11 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
     return f"{message} Choose from: {', '.join(names)}." if 0 < len(names) <= 20 else message
 
 
+def in_brief(error: BaseException) -> str:
+    """The gist of another library's error."""
+    return f"{type(error).__name__}: {error}".splitlines()[0][:300]
+
+
 def import_extra(module: str, extra: str, purpose: str) -> Any:
     """Imports an optional dependency, or says which extra provides it."""
     try:

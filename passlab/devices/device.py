@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from passlab.core.errors import DeviceError, InputError, PasslabError
+from passlab.core.errors import DeviceError, InputError, PasslabError, in_brief
 from passlab.kernels.memory import Buffer
 from passlab.kernels.registry import scratch_bytes
 from passlab.ops.facts import Array
@@ -130,4 +130,4 @@ def naming(describe: Callable[[], str]) -> Iterator[None]:
     except IndexError as error:
         raise bad_index(describe()) from error
     except Exception as error:
-        raise DeviceError(f"Cannot run {describe()}: {type(error).__name__}: {error}") from error
+        raise DeviceError(f"Cannot run {describe()}: {in_brief(error)}") from error

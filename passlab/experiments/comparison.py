@@ -146,7 +146,10 @@ def compare(
         try:
             return enter(variant, given, output_names, settings)
         except PasslabError as error:
-            error.args = (f"Variant {name!r}: {error}",)
+            hint = ""
+            if inputs is None and isinstance(error, InputError):
+                hint = f" They were made up: {shapes_text(shapes_of(given))}. Give `shapes`."
+            error.args = (f"Variant {name!r}: {error}{hint}",)
             raise
 
     entries.append(entries[0])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import json
 import os
@@ -55,12 +56,14 @@ def opened(path: PathLike | None) -> Iterator[Journal]:
 
 def _resume(file: BinaryIO, path: Path) -> dict[str, Row]:
     file.seek(0)
-    start = file.read(len(_HEADER))
+    start = file.readline(len(_HEADER) + 8)
+    # git and editors on Windows add a byte order mark and carriage returns.
+    start = start.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
     if not _HEADER.startswith(start):
         raise PasslabError(f"{path} is not a sweep of this version of passlab. Name another file.")
     *lines, unfinished = file.read().split(b"\n")
     try:
-        rows = {row["key"]: row for row in map(json.loads, lines)}
+        rows = {row["key"]: row for row in map(json.loads, filter(bytes.strip, lines))}
     except (ValueError, KeyError, TypeError) as error:
         raise PasslabError(f"{path} is damaged: {error}.") from error
     file.truncate(file.tell() - len(unfinished))

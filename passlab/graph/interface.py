@@ -86,7 +86,9 @@ def example_shapes(
 ) -> dict[str, tuple[int, ...]]:
     """A shape for each tensor input. `sizes` are for batches, for lengths and for image sides."""
     batch, length, side = sizes
-    chosen: dict[dims.Dim, int] = {}
+    # A recurrent state has the batch on its second axis.
+    leading = (fact.shape[0] for fact in inputs.values() if len(fact.shape or ()) > 1)
+    chosen: dict[dims.MaybeDim, int] = dict.fromkeys(leading, batch)
 
     def size_of(dim: dims.MaybeDim, axis: int, rank: int) -> int:
         if isinstance(dim, int):
@@ -109,12 +111,15 @@ def fitting_sizes(model: ir.Model, sizes: Sequence[int] = SMALL_SIZES) -> Sequen
     inputs = {str(v.name): declared(v) for v in model.graph.inputs if v.const_value is None}
     if all(fact.is_static or fact.container for fact in inputs.values()):
         return sizes
-    for tried in (sizes, *_LARGER_SIZES):
+    misfits = {}
+    for tried in (tuple(sizes), *_LARGER_SIZES):
         shapes = example_shapes(inputs, tried)
         given = {name: Fact(inputs[name].dtype, shape) for name, shape in shapes.items()}
-        if not any(node.graph is model.graph for node in Facts(model, given).errors):
-            return tried
-    return sizes
+        misfits[tried] = len(Facts(model, given).errors)
+        if not misfits[tried]:
+            break
+    # Some nodes may never fit, such as those of a branch that these shapes do not take.
+    return min(misfits, key=misfits.__getitem__)
 
 
 def check_can_make_up(name: str, fact: Fact) -> None:

@@ -197,4 +197,4 @@ def _dilated(site: Site, source: _Image, result: _Image) -> Any:
     y = op.Conv(x, *site.node.inputs[1:], **settings)
     if absent := [axis for axis in range(rank) if axis not in result.roles]:
         y = op.Squeeze(y, axes=absent)
-    return transposed(y, inverse(inverse(result.roles)))
+    return transposed(y, result.roles)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from passlab.graph.structure import is_op, use_count
 from passlab.ops import dtypes
 from passlab.ops.base import axes_of
+from passlab.ops.views import FAR
 from passlab.passes.settings import Site, setting
 from passlab.rewrite.rewriter import Rewriter
 from passlab.rewrite.rules import rule
@@ -157,7 +158,7 @@ def fold_crop_into_conv(
             require(kept, "nothing is left")
             start, cut = kept.start, size - kept.stop
         else:
-            require(start >= 0 and not 0 <= end < 2**31 - 1, "what is cut depends on the size")
+            require(start >= 0 and not 0 <= end < FAR, "what is cut depends on the size")
             cut = max(-end, 0)
         if start or cut:
             require(axis >= 2, "it cuts the batch or the channels")

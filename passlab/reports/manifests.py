@@ -39,7 +39,7 @@ def to_text(manifest: Manifest) -> str:
 
 def read(path: Path) -> Manifest:
     try:
-        manifest = json.loads(path.read_text(encoding="utf-8"))
+        manifest = json.loads(path.read_bytes())
     except OSError as error:
         raise PasslabError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:

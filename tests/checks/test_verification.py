@@ -163,6 +163,24 @@ def test_a_model_that_turns_rounding_into_noise_is_compared_tensor_by_tensor():
     assert list(table.agrees) == [True, True, False]
 
 
+def test_cancellation_in_a_model_of_token_ids_is_no_fault():
+    def model(first, second, offset=3000.0):
+        body = f"e = Gather(table, x) t = Add(e, {first}) u = Add(t, {second}) y = Sub(u, offset)"
+        return graph(body, "int64[9,9] x", table=normal(50), a=3000.3, b=0.4567, offset=offset)
+
+    verdict = verify(model("a", "b"), model("b", "a"), tolerance=1e-5)
+    assert verdict and verdict.error > 1e-5
+    assert not verify(model("a", "b"), model("b", "a", 3000.03), tolerance=1e-5)
+
+
+def test_a_sampling_rate_and_a_recurrent_state_are_made_up_sensibly():
+    inputs = "float[b,t] x, float[2,b,4] state, int64 rate"
+    model = graph("y = Equal(rate, usual)", inputs, usual=16000)
+    made = [example_inputs(model, (1, 99, 32), seed) for seed in range(2)]
+    assert [each["rate"] == 16000 for each in made] == [True, False]
+    assert made[0]["x"].shape == (1, 99) and made[0]["state"].shape == (2, 1, 4)
+
+
 def test_the_users_inputs_are_used_and_checked():
     a, b = graph("y = Relu(x)"), graph("y = Abs(x)")
     assert verify(a, b, {"x": [[1, 2]]}) and not verify(a, b, [{"x": [[1]]}, {"x": [[-1]]}])

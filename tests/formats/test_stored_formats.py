@@ -1,15 +1,27 @@
 """Files as each released format wrote them. They never change, and must always open whole."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
 
 import passlab
 
-FOLDERS = sorted(path.parent for path in Path(__file__).parent.glob("*/manifest.json"))
-pytestmark = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: f"version {folder.name}")
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(params=[path.parent.name for path in sorted(HERE.glob("*/manifest.json"))])
+def version(request):
+    return request.param
+
+
+@pytest.fixture(params=["as written", "after an editor on Windows"])
+def folder(request, version, tmp_path):
+    for path in (HERE / version).iterdir():
+        data = path.read_bytes()
+        edited = b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n")
+        (tmp_path / path.name).write_bytes(data if request.param == "as written" else edited)
+    return tmp_path
 
 
 def test_saved_rewrites_replay(folder):
@@ -25,8 +37,8 @@ def test_a_report_reruns(folder):
     assert set(table.graph[["exported", "tidy"]]) == {"identical"}
 
 
-def test_a_sweep_resumes(folder, tmp_path):
-    path = Path(shutil.copy(folder / "sweep.jsonl", tmp_path))
+def test_a_sweep_resumes(folder):
+    path = folder / "sweep.jsonl"
     stored = json.loads(path.read_bytes().splitlines()[-1])
     tidy = passlab.Manager("tidy", ["remove_identity", "fold_batchnorm"])
     found = passlab.sweep("dataset:tiny_cnn", tidy, devices="cpu", seconds=0, path=path)

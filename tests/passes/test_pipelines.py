@@ -81,3 +81,10 @@ def test_the_benchmark_runs(tmp_path, capsys):
     assert ours["error"] < 1e-4
     assert "speedup_on" in ours
     assert "share of the best peer's" in capsys.readouterr().out
+
+
+def test_a_rule_that_needs_a_newer_opset_is_skipped_and_says_so():
+    model = passlab.datasets.load("tiny_encoder")
+    status = passlab.optimize(model).stats.set_index("pass_name").status
+    assert status["fuse_gelu"] == "skipped: it needs opset 20"
+    assert "needs opset 20" in passlab.passes.fuse_gelu.why_not(model).reason[0]

@@ -143,3 +143,12 @@ def test_random_edits_keep_the_model_valid(seed):
     run = edited(edit, model)
     assert run.log and list(run.model.outputs) == list(model.outputs)
     assert run.stats.nodes_after.iloc[-1] == run.model.node_count
+
+
+def test_a_run_on_a_file_still_has_its_source(tmp_path):
+    model = passlab.datasets.load("tiny_encoder")
+    model.save(tmp_path / "m.onnx")
+    run = passlab.optimize(tmp_path / "m.onnx")
+    run.save(tmp_path / "m.onnx")
+    assert run.source.to_onnx() == model.to_onnx()
+    assert run.model_after(5).to_onnx() == passlab.optimize(model).model_after(5).to_onnx()
