@@ -36,9 +36,12 @@ _LAYER = any_of(
 
 def _times(weights: Array, factor: Array) -> Array:
     wide = dtypes.widened(weights.dtype)
-    with np.errstate(all="ignore"):
-        result = (weights * factor.astype(wide)).astype(weights.dtype, copy=False)
-        require(np.isfinite(result.sum(dtype=wide)), "the folded weights overflow")
+    try:  # The processor's flags spare a second pass over the weights.
+        with np.errstate(all="ignore", over="raise", invalid="raise"):
+            require(np.isfinite(factor).all(), "the factor is not finite")
+            result = (weights * factor.astype(wide)).astype(weights.dtype, copy=False)
+    except FloatingPointError:
+        raise Declined("the folded weights overflow") from None
     if weights.dtype == dtypes.FLOAT16:
         lost = np.abs(result - weights * factor).sum()
         require(lost <= 1e-3 * np.abs(weights * factor).sum(), "the folded weights underflow")

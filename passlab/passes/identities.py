@@ -66,6 +66,10 @@ def remove_unit_pool(x: Tensor, settings: dict[str, Any]) -> Any:
     return x
 
 
+_NEUTRAL: dict[str, float] = {"Add": 0, "Sub": 0, "Or": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1}
+_NEUTRAL |= {"Max": -math.inf, "Min": math.inf}
+
+
 def _is_all(number: float) -> Any:
     def test(array: Array) -> bool:
         # Looking at one element first spares reading a large weight.
@@ -74,19 +78,7 @@ def _is_all(number: float) -> Any:
     return const.c.where(test)
 
 
-@rule(
-    any_of(
-        var.x + _is_all(0),
-        var.x - _is_all(0),
-        var.x * _is_all(1),
-        var.x / _is_all(1),
-        var.x ** _is_all(1),
-        var.x & _is_all(True),
-        var.x | _is_all(False),
-        op.Max(var.x, _is_all(-math.inf)),
-        op.Min(var.x, _is_all(math.inf)),
-    ).named("y")
-)
+@rule(any_of(*(getattr(op, name)(var.x, _is_all(n)) for name, n in _NEUTRAL.items())).named("y"))
 def remove_neutral_operand(x: Tensor, c: Array, y: Tensor) -> Any:
     """x + 0 = x * 1 = x, and likewise Sub, Div, Pow, And, Or, Max and Min"""
     require(c.ndim == 0 or x.shape == y.shape, "the constant enlarges the result")

@@ -102,7 +102,9 @@ class Manager(Pass, hooks.Displayable):
         for rounds in range(1, self.max_rounds + 1):
             start = len(execution.rewrites)
             for position, (item, enabled) in enumerate(self._members):
-                idle = 0 if execution.run(item, graph, enabled, position) else idle + 1
+                changed = execution.run(item, graph, enabled, position)
+                # A manager that repeats has just seen for itself that it has nothing left to do.
+                idle = int(isinstance(item, Manager) and item.repeat) if changed else idle + 1
                 if idle == len(self._members):
                     break
             if idle == len(self._members):

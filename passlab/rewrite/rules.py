@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -55,10 +56,14 @@ class Rule(Pass, hooks.Displayable):
         self.capture_names = list(
             dict.fromkeys(part.name for part in everything if isinstance(part, Capture))
         )
-        self.depth = _depth(patterns)
         self.root_types = root_types(patterns[0])
         self._screens: dict[str, list[NodeScreen]] = {}
         self._parameters = self._check_parameters()
+
+    @functools.cached_property
+    def depth(self) -> int:
+        """How many nodes deep the pattern reaches."""
+        return _depth(self.patterns)
 
     def _check_parameters(self) -> list[str]:
         names: list[str] = []

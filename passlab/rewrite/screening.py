@@ -80,7 +80,7 @@ def _value_screen(pattern: Any) -> _ValueScreen | None:
     if isinstance(pattern, AnyOf):
         return _either(pattern)
     if isinstance(pattern, Capture) and pattern.constant:
-        return lambda value, facts: facts[value].constant is not None
+        return _constant(pattern)
     return _near(pattern) if isinstance(pattern, int | float) else None
 
 
@@ -105,6 +105,22 @@ def _either(pattern: AnyOf) -> _ValueScreen | None:
         return False
 
     return fits if len(tests) == len(pattern.choices) else None
+
+
+def _constant(capture: Capture) -> _ValueScreen:
+    if capture.is_scalar:
+        return lambda value, facts: (x := facts[value].constant) is not None and x.size == 1
+    # A test may count on the type and rank that the capture asks for.
+    test = None if capture.dtypes or capture.ranks else capture.test
+
+    def fits(value: ir.Value, facts: Facts) -> bool:
+        array = facts[value].constant
+        try:
+            return array is not None and (test is None or bool(test(array)))
+        except Exception:  # The matcher may never get this far, and reports it if it does.
+            return True
+
+    return fits
 
 
 def _near(number: float) -> _ValueScreen:
