@@ -197,4 +197,5 @@ def _dilated(site: Site, source: _Image, result: _Image) -> Any:
     y = op.Conv(x, *site.node.inputs[1:], **settings)
     if absent := [axis for axis in range(rank) if axis not in result.roles]:
         y = op.Squeeze(y, axes=absent)
-    return transposed(y, result.roles)
+    ranked = sorted(result.roles)  # The axes that are left are numbered anew.
+    return transposed(y, [ranked.index(role) for role in result.roles])
