@@ -63,7 +63,17 @@ def describe(path):
     model = passlab.load(path)
     counts = Counter(node.op_type for node in model.ir.graph.all_nodes())
     nodes = counts.total() - counts["Constant"]
-    return {"nodes": nodes, "transposes": counts["Transpose"], "mb": path.stat().st_size / 2**20}
+    size = max(path.stat().st_size, model.weight_bytes)  # They may lie in a second file.
+    return {"nodes": nodes, "transposes": counts["Transpose"], "mb": size / 2**20}
+
+
+def in_one_file(source, folder):
+    """ONNX Runtime would leave external data where they are, and so write no whole model."""
+    model = passlab.load(source)
+    if model.weight_bytes <= source.stat().st_size:
+        return source
+    model.save(folder / "source.onnx")
+    return folder / "source.onnx"
 
 
 def run_tool(tool, source, target, options):
@@ -110,7 +120,7 @@ def speedups(source, target, seconds):
 
 def measure(name, options, folder):
     source = Path(name) if Path(name).is_file() else passlab.datasets.path(name)
-    label = {"model": Path(name).stem[:24]}
+    source, label = in_one_file(source, folder), {"model": Path(name).stem[:24]}
     yield {**label, "tool": "source", **describe(source)}
     cases = [inputs_at(source, sizes) for sizes in CHECKED_SIZES] if options.check else []
     wanted = results_of(source, cases) if cases else []
