@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -71,6 +72,15 @@ def _reads_constants(node: ir.Node, facts: Facts) -> bool:
     return any(node.inputs)
 
 
+def _folded_bytes(node: ir.Node, graph: Rewriter) -> int | None:
+    """The size of a node's results, if it could be evaluated once its inputs are known."""
+    results = [graph.facts[value] for value in node.outputs]
+    is_plain = all(fact.is_static and fact.dtype.kind != "O" for fact in results)
+    if is_plain and is_pure(node, graph) and is_quick(node, graph.operator(node)):
+        return sum(fact.nbytes for fact in results)
+    return None
+
+
 def fold_where(graph: Rewriter, is_worthwhile: Callable[[ir.Node, int], bool]) -> None:
     """Evaluates each node of constant inputs for which `is_worthwhile(node, result bytes)`."""
     facts = graph.facts
@@ -78,18 +88,14 @@ def fold_where(graph: Rewriter, is_worthwhile: Callable[[ir.Node, int], bool]) -
         if facts[node.outputs[0]].constant is not None or not _reads_constants(node, facts):
             continue
         facts.infer(node)
-        results = [facts[value] for value in node.outputs]
-        if not all(fact.is_static and fact.dtype.kind != "O" for fact in results):
-            continue
-        size = sum(fact.nbytes for fact in results)
-        can_fold = is_pure(node, graph) and is_quick(node, graph.operator(node))
-        if can_fold and is_worthwhile(node, size) and graph.allows(node):
+        size = _folded_bytes(node, graph)
+        if size is not None and is_worthwhile(node, size) and graph.allows(node):
             values = {value: facts[value].constant for value in node.inputs if value is not None}
             try:
                 arrays = evaluate(node, graph.ir.opset_imports, values)
             except Exception:  # It fails at run time too, unless its branch is never taken.
                 continue
-            pairs = zip(arrays, results, strict=True)
+            pairs = zip(arrays, [facts[value] for value in node.outputs], strict=True)
             if all(x is None or (x.shape, x.dtype) == (f.shape, f.dtype) for x, f in pairs):
                 _store(graph, node, arrays)
     fold_known_values(graph)
@@ -106,6 +112,43 @@ def _room_made(graph: Rewriter) -> int:
     return sum(size(each.removed) - size(each.added) for each in graph.execution.rewrites) // 2
 
 
+def _freed(nodes: Collection[ir.Node]) -> set[ir.Value]:
+    """The stored values that only these nodes read."""
+    reads = Counter(x for node in nodes for x in node.inputs if x is not None and is_stored(x))
+    return {value for value, count in reads.items() if use_count(value) == count}
+
+
+def _regions(graph: Rewriter, starts: Sequence[ir.Node]) -> Iterator[dict[ir.Node, int]]:
+    """The connected groups of nodes that could fold if `starts` did, with their results' bytes."""
+    sizes: dict[ir.Node, int] = {}
+    pending = list(starts)
+    while pending:
+        node = pending.pop()
+        read = (x for x in node.inputs if x is not None and x.producer() not in sizes)
+        if node in sizes or any(graph.constant(x) is None for x in read):
+            continue
+        size = None if is_op(node, "DequantizeLinear") else _folded_bytes(node, graph)
+        if size is not None and graph.allows(node):
+            sizes[node] = size
+            pending += node.successors()
+    for start in starts:
+        region, pending = {}, [start]
+        while pending:
+            if (node := pending.pop()) in sizes:
+                region[node] = sizes.pop(node)
+                pending += [*node.predecessors(), *node.successors()]
+        if len(region) > 1:
+            yield region
+
+
+def _shrinks(region: Mapping[ir.Node, int], facts: Facts) -> bool:
+    """Whether neither what is left of a region, nor any step to it, outgrows what it frees."""
+    made = (value for node in region for value in node.outputs)
+    left = (x for x in made if x.is_graph_output() or not region.keys() >= set(x.consumers()))
+    needed = max(sum(facts[value].nbytes for value in left), *region.values())
+    return needed <= sum(facts[value].nbytes for value in _freed(region)) + _GROWTH_BYTES
+
+
 @graph_pass(uses_editor_only=True)
 def fold_constants(graph: Rewriter) -> None:
     """Replaces nodes whose inputs are constant by their results.
@@ -113,24 +156,29 @@ def fold_constants(graph: Rewriter) -> None:
     It leaves what would enlarge the file, untie shared weights, undo quantization or freeze
     randomness, and initializers that a caller may override.
     """
-
-    room = functools.cache(lambda: _room_made(graph))
+    facts, room = graph.facts, functools.cache(lambda: _room_made(graph))
+    growing: list[ir.Node] = []
 
     def is_worthwhile(node: ir.Node, size: int) -> bool:
         if is_op(node, "DequantizeLinear"):
             return False
-        inputs = [value for value in node.inputs if value is not None and is_stored(value)]
-        freed = {value for value in inputs if use_count(value) == inputs.count(value)}
-        growth = size - sum(graph.facts[value].nbytes for value in freed)
+        freed = _freed([node])
+        growth = size - sum(facts[value].nbytes for value in freed)
         if growth <= _GROWTH_BYTES:
             return True
-        unties = any(graph.facts[x].nbytes > _GROWTH_BYTES for x in inputs if x not in freed)
+        kept = (x for x in node.inputs if x is not None and is_stored(x) and x not in freed)
+        unties = any(facts[value].nbytes > _GROWTH_BYTES for value in kept)
         if unties or _spent.get(graph, 0) + growth > room():
+            growing.append(node)
             return False
         _spent[graph] = _spent.get(graph, 0) + growth
         return True
 
     fold_where(graph, is_worthwhile)
+    # A step may grow although the whole does not, as in W + B @ A or (W - mean(W)) / std(W).
+    regions = _regions(graph, [node for node in growing if node.graph is not None])
+    if together := {node for region in regions if _shrinks(region, facts) for node in region}:
+        fold_where(graph, lambda node, _: node in together)
 
 
 def _sample(array: Array) -> Hashable:

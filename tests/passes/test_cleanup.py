@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 
 import passlab
@@ -160,6 +161,45 @@ def test_folding_may_fill_the_room_that_removed_nodes_leave(needless, left):
 def test_shared_weights_stay_tied():
     text = "(int64[n] i) => (y) { e = Gather(w, i) t = Transpose(w) h = Tanh(e) y = MatMul(h, t) }"
     assert len(optimized(parse(text, w=normal(50, 20))).model.ir.graph.initializers) == 1
+
+
+LOW_RANK = "p = MatMul(b, a) q = Mul(p, two) v = Add(w, q)"
+
+
+def with_computed_weight(body):
+    weights = {"w": normal(64, 64), "a": normal(2, 64), "b": normal(64, 2), "two": np.float32(2)}
+    return parse(f"(float[n,64] x) => (y) {{ {body} y = MatMul(x, v) }}", **weights)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [LOW_RANK, "m = ReduceMean<axes=[0]>(w) c = Sub(w, m) s = Mul(c, w) v = Div(s, m)"],
+    ids=["a low-rank update", "a weight that is read twice"],
+)
+def test_constants_fold_together_where_no_single_step_pays(body, tmp_path):
+    source = with_computed_weight(body)
+    run = optimized(source)
+    assert op_types(run) == ["MatMul"]
+    run.save_rewrites(tmp_path / "rewrites.json")
+    assert op_types(passlab.replay(source, tmp_path / "rewrites.json")) == ["MatMul"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["p = MatMul(b, a) v = Tanh(p)", LOW_RANK],
+    ids=["nothing as large is freed", "a caller may override the weight"],
+)
+def test_constants_do_not_fold_together_into_a_larger_file(body):
+    source = with_computed_weight(body)
+    source.graph.input.append(onnx.helper.make_tensor_value_info("w", 1, [64, 64]))
+    assert passlab.optimize(source).model.weight_bytes <= passlab.load(source).weight_bytes
+
+
+def test_constants_do_not_fold_through_a_huge_step():
+    body = "e = Expand(w, big) t = Tanh(e) v = ReduceMax<axes=[0], keepdims=0>(t)"
+    source = with_computed_weight(body)
+    source.graph.initializer.append(onnx.numpy_helper.from_array(np.array([10**7, 1, 1]), "big"))
+    assert "ReduceMax" in op_types(passlab.optimize(source))
 
 
 def test_pinned_shapes_reach_the_outputs():
