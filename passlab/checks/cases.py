@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 import psutil
 
 from passlab.checks.agreement import is_float
@@ -17,6 +18,7 @@ from passlab.core.errors import DeviceError, InputError
 from passlab.graph.model import Model
 from passlab.graph.shapes import Facts
 from passlab.graph.structure import describe, is_op
+from passlab.ops import Fact
 
 # Each row gives one case, from the first recipe that works. Sizes of 1 hide wrong broadcasts, but
 # are where shapes go wrong. Some models need positive numbers, or images of the usual size.
@@ -33,6 +35,9 @@ _RECIPES = (
 )
 # How many more recipes are tried while an If has taken only one of its branches.
 _SEARCH = 24
+# The larger recipes are meant for sound and images. Attention over as many tokens would fill any
+# memory, so they may exceed an accepted case, and fill the model's tensors, only this much.
+_SMALL_SIZE, _MOST_GROWTH, _MOST_BYTES = 64, 64, 4 << 30
 
 
 class Case(NamedTuple):
@@ -46,7 +51,7 @@ class Cases(list[Case]):
     def __init__(
         self, model: Model, facts: Facts, given: list[Inputs] | None, runtime: str
     ) -> None:
-        self.runtime = runtime
+        self.runtime, self._model, self._facts = runtime, model, facts
         self.notes: list[str] = []
         branching = (node for node in model.ir.graph if is_op(node, "If"))
         self._conditions = {str(n.inputs[0].name): n for n in branching if n.inputs[0]}
@@ -58,7 +63,7 @@ class Cases(list[Case]):
         else:
             for inputs in given:
                 self._add(inputs, self._oracle(inputs))
-        del self._oracle
+        del self._oracle, self._facts
         for name, outcome in self._untaken():
             branch, node = "then" if outcome else "else", self._conditions[name]
             self.notes.append(f"No input took the {branch} branch of If {node.name or name!r}.")
@@ -85,7 +90,7 @@ class Cases(list[Case]):
         maker.check(_RECIPES[0][0])
         for recipes in _RECIPES:
             tried = []
-            for inputs, results in self._accepted(_affordable(maker, recipes)):
+            for inputs, results in self._accepted(self._affordable(maker, recipes)):
                 tried.append((inputs, results))
                 if not _has_nans(results) or len(tried) == 2:
                     break
@@ -98,17 +103,40 @@ class Cases(list[Case]):
         for pair in self._accepted(maker.overriding(self[0].inputs)):
             self._add(*pair)
         more = itertools.takewhile(lambda _: self._untaken(), _other_recipes())
-        for inputs, results in self._accepted(_affordable(maker, more)):
+        for inputs, results in self._accepted(self._affordable(maker, more)):
             if self._outcomes({**inputs, **results}) - self._taken:
                 self._add(inputs, results)
         if all(_has_nans(case.outputs) for case in self):
             self.notes.append("The outputs hold NaNs on every made-up input. Pass `inputs`.")
 
+    def _affordable(self, maker: InputMaker, recipes: Iterable[Recipe]) -> Iterator[Inputs]:
+        for recipe in recipes:
+            with contextlib.suppress(InputError):
+                inputs = maker.make(recipe)
+                if max(recipe.sizes) <= _SMALL_SIZE or self._has_room(inputs):
+                    yield inputs
 
-def _affordable(maker: InputMaker, recipes: Iterable[Recipe]) -> Iterator[Inputs]:
-    for recipe in recipes:
-        with contextlib.suppress(InputError):
-            yield maker.make(recipe)
+    def _has_room(self, inputs: Inputs) -> bool:
+        if self and _elements(inputs) > _MOST_GROWTH * _elements(self[0].inputs):
+            return False
+        given = {n: Fact(x.dtype, x.shape) for n, x in inputs.items() if isinstance(x, np.ndarray)}
+        sized = Facts(self._model.ir, given)
+        made = [sized[x] for x, fact in self._facts.items() if not fact.is_static]
+        made += [_scores(node, sized) for node in self._model.ir.graph if is_op(node, "Attention")]
+        return sum(fact.nbytes for fact in made if fact.is_static) <= _MOST_BYTES
+
+
+def _elements(inputs: Inputs) -> int:
+    return sum(np.size(x) for x in inputs.values())
+
+
+def _scores(attention: ir.Node, facts: Facts) -> Fact:
+    """The largest tensor of an Attention node is none of its results."""
+    q, k = facts.of_inputs(attention)[:2]
+    if not (q and k and q.shape and k.rank > 1):
+        return Fact()
+    heads = attention.attributes.get_int("q_num_heads", 1) if q.rank == 3 else 1
+    return Fact(q.dtype, (heads, *q.shape[:-1], k.shape[-2]))
 
 
 def _other_recipes() -> Iterator[Recipe]:

@@ -1,3 +1,4 @@
+import contextlib
 import math
 
 import numpy as np
@@ -9,6 +10,7 @@ from passlab.checks import oracle
 from passlab.checks.agreement import relative_error
 from passlab.checks.inputs import example_inputs
 from passlab.checks.testing import parse
+from passlab.core.errors import DeviceError, InputError
 from tests.support import normal
 
 
@@ -198,6 +200,28 @@ def test_a_model_that_takes_no_made_up_input_asks_for_some():
     model = graph("y = Reshape(x, shape)", shape=[17, 19])
     with pytest.raises(PasslabError, match="Pass `inputs`"):
         verify(model, model)
+
+
+@pytest.mark.parametrize(
+    "scores",
+    ["t = Transpose<perm=[0,1,3,2]>(q) y = MatMul(q, t)", "y = Attention(q, q, q)"],
+)
+@pytest.mark.parametrize("lengths", [[13], []], ids=["takes one length", "takes none"])
+def test_no_made_up_input_is_so_long_that_attention_fills_the_memory(scores, lengths, monkeypatch):
+    tried = []
+
+    def run(self, inputs):
+        tried.append(inputs["x"].shape[1])
+        if tried[-1] not in lengths:
+            raise DeviceError("Non-zero status code")
+        return {"y": normal(1)}
+
+    monkeypatch.setattr(oracle.Oracle, "__call__", run)
+    body = f"h = Reshape(x, heads) q = Transpose<perm=[0,2,1,3]>(h) {scores}"
+    model = parse(f"(float[b,n,256] x) => (y) {{ {body} }}", opset=23, heads=[0, 0, 32, 8])
+    with contextlib.suppress(InputError):
+        verify(model, model)
+    assert max(tried) == (32 if lengths else 4096)
 
 
 def test_lost_outputs_and_stray_operators_are_faults():
