@@ -97,26 +97,33 @@ class Linear(MatMul):
 class Einsum(Operator):
     equation: str
 
-    def infer(self, *operands: Fact) -> Fact:
+    def labels(self, *ranks: int) -> tuple[list[list[str]], list[str]]:
+        """A label for each axis of each operand, and of the result. An ellipsis becomes digits."""
         given, arrow, wanted = self.equation.replace(" ", "").partition("->")
-        sizes: dict[str, Any] = {}
-        elided: Any = ()
-        for term, operand in zip(given.split(","), operands, strict=True):
+        terms = given.split(",")
+        spare = [rank - len(t.replace("...", "")) for t, rank in zip(terms, ranks, strict=True)]
+        if any(n < 0 or (n and "..." not in t) for t, n in zip(terms, spare, strict=True)):
+            raise ValueError(f"{given!r} does not fit operands of ranks {list(ranks)}")
+
+        def spelled(term: str, elided: int) -> list[str]:
             head, dots, tail = term.partition("...")
-            end = operand.rank - len(tail)
-            if end < len(head) or (end > len(head) and not dots):
-                raise ValueError(f"{term!r} does not fit {operand}")
-            elided = dims.broadcast_shapes(elided, operand.shape[len(head) : end])
-            named = operand.shape[: len(head)] + operand.shape[end:]
-            for letter, size in zip(head + tail, named, strict=True):
-                sizes[letter] = dims.broadcast(sizes.get(letter, 1), size)
+            return [*head, *map(str, reversed(range(elided if dots else 0))), *tail]
+
         if not arrow:
-            wanted = "..." + "".join(sorted(letter for letter in sizes if given.count(letter) == 1))
-        head, dots, tail = wanted.partition("...")
-        if not sizes.keys() >= {*head, *tail}:
+            wanted = "..." + "".join(
+                sorted(x for x in given if x.isalpha() and given.count(x) == 1)
+            )
+        return list(map(spelled, terms, spare)), spelled(wanted, max(spare))
+
+    def infer(self, *operands: Fact) -> Fact:
+        terms, wanted = self.labels(*(operand.rank for operand in operands))
+        sizes: dict[str, Any] = {}
+        for term, operand in zip(terms, operands, strict=True):
+            for label, size in zip(term, operand.shape, strict=True):
+                sizes[label] = dims.broadcast(sizes.get(label, 1), size)
+        if not sizes.keys() >= set(wanted):
             raise ValueError(f"the result of {self.equation!r} has an axis that no operand has")
-        shape = (*map(sizes.get, head), *(elided if dots else ()), *map(sizes.get, tail))
-        return Fact(operands[0].dtype, shape)
+        return Fact(operands[0].dtype, tuple(sizes[label] for label in wanted))
 
     def array(self, xp: Any, *operands: Array) -> Array:
         return xp.einsum(self.equation.replace(" ", ""), *operands, optimize=True)

@@ -172,7 +172,7 @@ def compiler_fusion() -> Manager:
 def decomposition() -> RuleSet:
     """Spells out operators that a back end lacks. Each rule is off until a config enables it."""
     operators = "gelu hard_swish softplus reduce_l1 reduce_l2 layer_norm rms_norm trilu"
-    operators += " depth_to_space space_to_depth bidirectional pad matmul"
+    operators += " depth_to_space space_to_depth bidirectional pad einsum matmul"
     return RuleSet("decompose", [f"decompose_{name}" for name in operators.split()])
 
 

@@ -92,8 +92,11 @@ def choose_implementations(plan: Plan, graph: Builder) -> None:
 
 def stages() -> Manager:
     """The default stages. Change the manager as you like, and pass it to `compile(stages=...)`."""
+    lower_einsum = Manager("lower_einsum", ["decompose_einsum"])
+    lower_einsum.config.enable("decompose_einsum")
     on_the_graph = [
         drop_unused_outputs,
+        lower_einsum,
         fuse_quantization(),
         pipelines.compiler_fusion(),
         RuleSet("absorb_padding", ["fold_pad_into_conv", "fold_pad_into_pool"]),

@@ -1,3 +1,4 @@
+import numpy as np
 import onnx
 import pytest
 
@@ -28,6 +29,9 @@ CASES = [
     ("space_to_depth", graph("SpaceToDepth<blocksize = 2>(x)", "n,c,4,6")),
     ("pad", graph("Pad(x, pads)")),
     ("matmul", graph("MatMul(x, w)")),
+    ("einsum", graph('Einsum<equation = "...ik,...jk->...ji">(x, x)')),
+    ("einsum", graph('Einsum<equation = "abck,kj->jba">(x, w)', "2,8,h,6")),
+    ("einsum", graph('Einsum<equation = "a...k->k...">(x)')),
 ]
 
 
@@ -74,3 +78,30 @@ def test_near_misses(name, model):
 def test_softplus_does_not_overflow():
     model = graph("Softplus(x)", "3")
     assert_rewrites("decompose_softplus", model, inputs={"x": normal(3) * 1000})
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_einsums(seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(25):
+        sizes = dict(zip("abcde", rng.integers(1, 5, 5).tolist(), strict=True))
+        terms = ["".join(rng.permutation(list(sizes))[: rng.integers(5)]) for _ in range(2)]
+        letters = sorted(set("".join(terms)))
+        wanted = "".join(rng.permutation(letters)[: rng.integers(len(letters) + 1)])
+        equation = f"...{terms[0]},...{terms[1]}" + f"->...{wanted}" * (rng.random() < 0.8)
+        elided = [(3, 1)[rng.integers(3) :], (2,)[rng.integers(2) :]]
+        x, w = (normal(*e, *map(sizes.get, t)) for e, t in zip(elided, terms, strict=True))
+        call = f'y = Einsum<equation = "{equation}">(x, w)'
+        model = parse(f"(float{list(x.shape) or ''} x) => (y) {{ {call} }}", w=w)
+        program = passlab.compile(model, device="cpu")
+        np.testing.assert_allclose(program({"x": x})["y"], np.einsum(equation, x, w), 1e-4, 1e-4)
+        assert "Einsum" not in " ".join(program.steps.operators), equation
+
+
+@pytest.mark.parametrize(
+    ("equation", "shape"),
+    [("kk,kj->j", "6,6"), ("ik,kj->ij", "2,k"), ("ik,kj->ij", "2,1"), ("abk,kj->abj", "a,b,6")],
+    ids=["a diagonal", "maybe a broadcast", "a broadcast", "dynamic rows to merge"],
+)
+def test_einsums_that_stay(equation, shape):
+    assert_unchanged("decompose_einsum", graph(f'Einsum<equation = "{equation}">(x, w)', shape))
