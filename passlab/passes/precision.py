@@ -174,8 +174,9 @@ class _Plan:
         if not array.size or (array.min() >= low and array.max() <= high):
             return None
         outside = array[(array < low) | (array > high)]
-        if self._is_float:  # The largest float stands for "masked", and does so in any type.
-            outside = outside[np.abs(outside) < dtypes.largest_finite(self._wide)]
+        if self._is_float:
+            # The largest float stands for "masked" in any type. Fused masks lie a step below it.
+            outside = outside[np.abs(outside) < dtypes.largest_finite(self._wide) / 2]
         return outside.flat[0].item() if outside.size else None
 
     def _converted(self, array: Array) -> Array:

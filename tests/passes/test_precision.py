@@ -5,7 +5,7 @@ import pytest
 import passlab
 from passlab.checks.testing import assert_rewrites, assert_same_graph, assert_unchanged, parse
 from passlab.passes.precision import ConvertPrecision, to_bfloat16, to_float16, to_int32
-from tests.support import assert_close, inputs_for, normal, oracle
+from tests.support import assert_close, inputs_for, normal, op_types, oracle
 
 
 def test_integers_narrow_behind_the_interface():
@@ -41,6 +41,18 @@ def test_a_mask_saturates():
     assert_same_graph(
         to_float16.run(model), parse(text.format(body), c=np.float16([-65504, -np.inf]))
     )
+
+
+@pytest.mark.parametrize("item", [to_float16, to_bfloat16])
+def test_the_mask_of_a_fused_attention_saturates_too(item):
+    lowest = np.finfo(np.float32).min
+    body = """m = Where(seen, zero, lowest)  t = Transpose<perm = [0, 1, 3, 2]>(x)
+        s = MatMul(x, t)  a = Add(s, m)  p = Softmax<axis = -1>(a)  y = MatMul(p, x)"""
+    text = f"(float[1,2,4,8] x, bool[1,1,4,4] seen) => (y) {{ {body} }}"
+    fused = passlab.optimize(parse(text, 23, zero=np.float32(0), lowest=lowest))
+    assert op_types(fused) == ["Where", "Attention"]
+    mask = next(node for node in item.run(fused).model.ir.graph if node.op_type == "Where")
+    assert -np.inf < mask.inputs[2].const_value.numpy().astype(np.float32) <= -65504
 
 
 def test_a_spelled_out_norm_keeps_its_range():
