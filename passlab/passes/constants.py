@@ -128,7 +128,7 @@ def _regions(graph: Rewriter, starts: Sequence[ir.Node]) -> Iterator[dict[ir.Nod
         if node in sizes or any(graph.constant(x) is None for x in read):
             continue
         size = None if is_op(node, "DequantizeLinear") else _folded_bytes(node, graph)
-        if size is not None and graph.allows(node):
+        if size is not None:
             sizes[node] = size
             pending += node.successors()
     for start in starts:
@@ -177,7 +177,8 @@ def fold_constants(graph: Rewriter) -> None:
     fold_where(graph, is_worthwhile)
     # A step may grow although the whole does not, as in W + B @ A or (W - mean(W)) / std(W).
     regions = _regions(graph, [node for node in growing if node.graph is not None])
-    if together := {node for region in regions if _shrinks(region, facts) for node in region}:
+    chosen = (each for each in regions if _shrinks(each, facts) and all(map(graph.allows, each)))
+    if together := {node for region in chosen for node in region}:
         fold_where(graph, lambda node, _: node in together)
 
 

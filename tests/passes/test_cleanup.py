@@ -195,6 +195,13 @@ def test_constants_do_not_fold_together_into_a_larger_file(body):
     assert passlab.optimize(source).model.weight_bytes <= passlab.load(source).weight_bytes
 
 
+def test_constants_that_only_pay_together_stay_if_one_is_skipped():
+    manager = passlab.pipelines.cleanup()
+    manager.config.skip_if(lambda node: node.op_type == "Tanh")
+    source = with_computed_weight("p = MatMul(b, a) q = Add(w, p) v = Tanh(q)")
+    assert op_types(manager.run(source)) == op_types(source)
+
+
 def test_constants_do_not_fold_through_a_huge_step():
     body = "e = Expand(w, big) t = Tanh(e) v = ReduceMax<axes=[0], keepdims=0>(t)"
     source = with_computed_weight(body)
