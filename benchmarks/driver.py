@@ -8,7 +8,6 @@ Then it measures what stats, provenance and validation cost, by taking their cod
 import contextlib
 import gc
 import inspect
-import statistics
 import sys
 import time
 import types
@@ -21,7 +20,7 @@ from passlab.graph import editor
 from passlab.rewrite import driver, rewriter, vetting
 
 FLOAT, INT64 = 1, 7
-ROUNDS = 5
+ROUNDS = 21
 
 # Both libraries call an operator as `op.Name(...)`, so one table serves both.
 RULES = [
@@ -111,14 +110,14 @@ def main(name="smollm2_ts"):
                 seconds, run = timed(lambda: ours.run(model, observers=[clock]))
             times[f"{prefix}whole"].append(seconds)
             times[f"{prefix}traversal"].append(clock.seconds)
-    median = {name: statistics.median(each) for name, each in times.items()}
-    print(f"{name}: {model.node_count} nodes, {len(RULES)} rules; median CPU time of {ROUNDS}")
-    print(f"onnxscript, in place {median['theirs']:7.3f} s, {their_rewrites} rewrites")
+    least = {name: min(each) for name, each in times.items()}
+    print(f"{name}: {model.node_count} nodes, {len(RULES)} rules; least CPU time of {ROUNDS}")
+    print(f"onnxscript, in place {least['theirs']:7.3f} s, {their_rewrites} rewrites")
     for part in ("traversal", "whole"):
         print(
-            f"passlab, {part:11} {median[part]:7.3f} s, {len(run.log)} rewrites, "
-            f"{median['theirs'] / median[part]:.1f}x as fast; stats, provenance and validation "
-            f"add {median[part] / median[f'bare {part}'] - 1:.1%}"
+            f"passlab, {part:11} {least[part]:7.3f} s, {len(run.log)} rewrites, "
+            f"{least['theirs'] / least[part]:.1f}x as fast; stats, provenance and validation "
+            f"add {least[part] / least[f'bare {part}'] - 1:.1%}"
         )
 
 
