@@ -176,7 +176,8 @@ class _Plan:
         outside = array[(array < low) | (array > high)]
         if self._is_float:
             # The largest float stands for "masked" in any type. Fused masks lie a step below it.
-            outside = outside[np.abs(outside) < dtypes.largest_finite(self._wide) / 2]
+            masked = dtypes.largest_finite(self._wide) * (1 - dtypes.epsilon(self._wide))
+            outside = outside[np.abs(outside) < masked]
         return outside.flat[0].item() if outside.size else None
 
     def _converted(self, array: Array) -> Array:

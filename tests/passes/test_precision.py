@@ -55,6 +55,12 @@ def test_the_mask_of_a_fused_attention_saturates_too(item):
     assert -np.inf < mask.inputs[2].const_value.numpy().astype(np.float32) <= -65504
 
 
+def test_a_huge_constant_is_not_taken_for_a_mask():
+    model = parse("(float[n] x) => (y) { y = Max(x, c) }", c=np.float32([-3e38]))
+    with pytest.raises(passlab.PasslabError, match="does not fit"):
+        to_float16.run(model)
+
+
 def test_a_spelled_out_norm_keeps_its_range():
     body = "s = Mul(x, x)  m = ReduceMean(s)  e = Add(m, tiny)  r = Sqrt(e)  y = Div(x, r)"
     model, inputs = parse(f"(float[8] x) => (y) {{ {body} }}", tiny=1e-12), {"x": normal(8) * 1e3}
