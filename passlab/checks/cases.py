@@ -133,7 +133,7 @@ def _elements(inputs: Inputs) -> int:
 def _scores(attention: ir.Node, facts: Facts) -> Fact:
     """The largest tensor of an Attention node is none of its results."""
     q, k = facts.of_inputs(attention)[:2]
-    if not (q and k and q.shape and k.rank > 1):
+    if not (q and k and q.shape and k.shape and k.rank > 1):
         return Fact()
     heads = attention.attributes.get_int("q_num_heads", 1) if q.rank == 3 else 1
     return Fact(q.dtype, (heads, *q.shape[:-1], k.shape[-2]))

@@ -224,6 +224,13 @@ def test_no_made_up_input_is_so_long_that_attention_fills_the_memory(scores, len
     assert max(tried) == (32 if lengths else 4096)
 
 
+def test_larger_inputs_are_tried_on_attention_over_keys_of_unknown_rank():
+    body = "k = Reshape(q, shape) y = Attention(q, k, k)"
+    model = parse(f"(float[b,2,n,8] q, int64[r] shape) => (y) {{ {body} }}", opset=23)
+    with pytest.raises(PasslabError, match="Pass `inputs`"):
+        verify(model, model)
+
+
 def test_lost_outputs_and_stray_operators_are_faults():
     model = graph("a = Relu(x) y = Neg(a)", outputs="y, a")
     assert "lacks the output 'a'" in verify(model, graph("a = Relu(x) y = Neg(a)")).reason
